@@ -1,0 +1,133 @@
+"""The U-Net that joins the modality stems, MSCA and GAF."""
+
+from collections.abc import Sequence
+
+import torch
+from dynamic_network_architectures.building_blocks.helper import get_matching_convtransp
+from dynamic_network_architectures.building_blocks.plain_conv_encoder import PlainConvEncoder
+from dynamic_network_architectures.building_blocks.residual_encoders import ResidualEncoder
+from dynamic_network_architectures.building_blocks.simple_conv_blocks import StackedConvBlocks
+from dynamic_network_architectures.initialization.weight_init import InitWeights_He, init_last_bn_before_add_to_0
+from torch import Tensor, nn
+
+from nnunet_mmmsca.network.gaf import GAF, Concatenation
+from nnunet_mmmsca.network.msca import MSCA
+from nnunet_mmmsca.network.plan import UNetPlan
+from nnunet_mmmsca.network.stem import ModalityStems
+
+INITIAL_CONTEXT_SCALE = 0.1
+
+
+class MMSCAUNet(nn.Module):
+    """MM-MSCA-AF in the shape that nnU-Net planned.
+
+    Example:
+        plan = UNetPlan.from_architecture(plans["configurations"]["3d_fullres"]["architecture"])
+        logits = MMSCAUNet(plan, in_channels=4, out_channels=3)(torch.zeros(1, 4, 128, 128, 128))
+    """
+
+    def __init__(
+        self,
+        plan: UNetPlan,
+        *,
+        in_channels: int,
+        out_channels: int,
+        msca: bool = True,
+        gaf: bool = True,
+        deep_supervision: bool = False,
+    ) -> None:
+        super().__init__()
+        self.encoder = Encoder(plan, in_channels=in_channels, msca=msca)
+        self.decoder = Decoder(plan, out_channels=out_channels, gaf=gaf, deep_supervision=deep_supervision)
+        self.apply(_initialise)
+
+    def forward(self, image: Tensor) -> Tensor | list[Tensor]:
+        return self.decoder(self.encoder(image))
+
+
+class Encoder(nn.Module):
+    """The planned encoder, with the stems as its first convolution and MSCA after each stage below the first."""
+
+    def __init__(self, plan: UNetPlan, *, in_channels: int, msca: bool) -> None:
+        super().__init__()
+        self.stems = ModalityStems(plan.style, modalities=in_channels, width=plan.widths[0], kernel=plan.kernels[0])
+        self.stages = _planned_stages(plan, in_channels=self.stems.width)
+        self.contexts = nn.ModuleList(
+            MSCA(plan.style, width=width, kernel=kernel) if msca and level > 0 else nn.Identity()
+            for level, (width, kernel) in enumerate(zip(plan.widths, plan.kernels, strict=True))
+        )
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        features, skips = self.stems(image), []
+        for stage, context in zip(self.stages, self.contexts, strict=True):
+            features = context(stage(features))
+            skips.append(features)
+        return skips
+
+
+class Decoder(nn.Module):
+    """nnU-Net switches `deep_supervision` by name, and leaves `seg_layers` out of pretrained weights by name."""
+
+    def __init__(self, plan: UNetPlan, *, out_channels: int, gaf: bool, deep_supervision: bool) -> None:
+        super().__init__()
+        levels = range(len(plan.widths) - 2, -1, -1)
+        self.deep_supervision = deep_supervision
+        self.stages = nn.ModuleList(
+            DecoderStage(plan, level=level, depth=depth, gaf=gaf)
+            for level, depth in zip(levels, plan.decoder_depths, strict=True)
+        )
+        self.seg_layers = nn.ModuleList(plan.style.conv_op(plan.widths[level], out_channels, 1) for level in levels)
+
+    def forward(self, skips: Sequence[Tensor]) -> Tensor | list[Tensor]:
+        features, outputs = skips[-1], []
+        for stage, head, skip in zip(self.stages, self.seg_layers, skips[-2::-1], strict=True):
+            features = stage(features, skip)
+            if self.deep_supervision:
+                outputs.append(head(features))
+        return outputs[::-1] if self.deep_supervision else self.seg_layers[-1](features)
+
+
+class DecoderStage(nn.Module):
+    """Upsamples the level below, fuses it with this level's skip, and convolves."""
+
+    def __init__(self, plan: UNetPlan, *, level: int, depth: int, gaf: bool) -> None:
+        super().__init__()
+        style, width, stride = plan.style, plan.widths[level], plan.strides[level + 1]
+        transposed = get_matching_convtransp(conv_op=style.conv_op)
+        self.upsample = transposed(plan.widths[level + 1], width, stride, stride, bias=style.conv_bias)
+        self.fuse = GAF(style.conv_op, width=width) if gaf else Concatenation(width=width)
+        self.convs = StackedConvBlocks(
+            num_convs=depth,
+            input_channels=self.fuse.width,
+            output_channels=width,
+            kernel_size=plan.kernels[level],
+            initial_stride=1,
+            **vars(style),
+        )
+
+    def forward(self, below: Tensor, skip: Tensor) -> Tensor:
+        return self.convs(self.fuse(skip, self.upsample(below)))
+
+
+def _planned_stages(plan: UNetPlan, *, in_channels: int) -> nn.Sequential:
+    """The planned stages without the first convolution. At least one stays at full resolution, to mix the stems."""
+    shared = vars(plan.style) | {
+        "input_channels": in_channels,
+        "n_stages": len(plan.widths),
+        "features_per_stage": plan.widths,
+        "kernel_sizes": plan.kernels,
+        "strides": plan.strides,
+    }
+    if plan.residual:
+        return ResidualEncoder(n_blocks_per_stage=plan.encoder_depths, disable_default_stem=True, **shared).stages
+    first, *others = plan.encoder_depths
+    return PlainConvEncoder(n_conv_per_stage=[max(1, first - 1), *others], **shared).stages
+
+
+@torch.no_grad()
+def _initialise(module: nn.Module) -> None:
+    """As nnU-Net does. MSCA is a residual branch, so it starts small. `apply` visits children first."""
+    InitWeights_He(1e-2)(module)
+    init_last_bn_before_add_to_0(module)
+    if isinstance(module, MSCA):
+        module.fuse.weight *= INITIAL_CONTEXT_SCALE

@@ -1,0 +1,1 @@
+"""Trainers for `nnUNetv2_train -tr`, and the settings that they read from the plans."""

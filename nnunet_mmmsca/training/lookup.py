@@ -1,0 +1,17 @@
+"""Finding a trainer as nnU-Net does."""
+
+import io
+from contextlib import redirect_stdout
+
+from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.training import trainers
+
+
+def find_trainer(name: str) -> type:
+    try:
+        with redirect_stdout(io.StringIO()):
+            return recursive_find_trainer_class_by_name(name)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise MMSCAError(f"nnU-Net finds no trainer {name!r}. Ours are {', '.join(trainers.__all__)}.") from error

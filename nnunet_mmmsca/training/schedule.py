@@ -1,0 +1,38 @@
+"""The length of a training, as a configuration in the plans states it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from nnunet_mmmsca.errors import MMSCAError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The names, used as keys in the plans too, and the defaults are those of `nnUNetTrainer`'s attributes."""
+
+    num_epochs: int = 1000
+    num_iterations_per_epoch: int = 250
+    num_val_iterations_per_epoch: int = 50
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is not int or value < 1:
+                raise MMSCAError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+    @classmethod
+    def from_configuration(cls, configuration: Mapping[str, Any]) -> Schedule:
+        return cls(**{each.name: configuration[each.name] for each in fields(cls) if each.name in configuration})
+
+    @property
+    def steps(self) -> int:
+        return self.num_epochs * self.num_iterations_per_epoch
+
+
+def follow_planned_schedule(trainer: Any) -> None:
+    """Give any nnU-Net trainer the schedule in its configuration. Call this before it is initialised."""
+    schedule = Schedule.from_configuration(trainer.configuration_manager.configuration)
+    for name, value in vars(schedule).items():
+        setattr(trainer, name, value)
