@@ -1,0 +1,1 @@
+"""BraTS editions, file names and labels, and their conversion to an nnU-Net dataset."""

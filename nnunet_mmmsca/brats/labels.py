@@ -1,0 +1,68 @@
+"""What label values mean, in our datasets and in other people's."""
+
+import re
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, Literal
+
+LabelMode = Literal["regions", "classes"]
+Regions = dict[str, tuple[int, ...]]
+
+
+class Tissue(IntEnum):
+    """The values in a converted dataset. As in nnU-Net's own converters, BraTS's 1 and 2 change places."""
+
+    BACKGROUND = 0
+    OEDEMA = 1
+    NECROSIS = 2
+    ENHANCING = 3
+
+
+REGIONS: Regions = {
+    "WT": (Tissue.OEDEMA, Tissue.NECROSIS, Tissue.ENHANCING),
+    "TC": (Tissue.NECROSIS, Tissue.ENHANCING),
+    "ET": (Tissue.ENHANCING,),
+}
+_REGION_NAMES = {"WT": "whole tumor", "TC": "tumor core", "ET": "enhancing tumor"}
+_TISSUE_NAMES = {Tissue.OEDEMA: "edema", Tissue.NECROSIS: "necrosis", Tissue.ENHANCING: "enhancing tumor"}
+
+_REGION_PATTERNS = {"WT": r"whole|^wt$", "TC": r"^(tumou?r)?core$|^tc$", "ET": r"^(gd)?enhanc|^et$"}
+_TISSUE_PATTERNS = {
+    Tissue.OEDEMA: r"edema|^ed$|^snfh$",
+    Tissue.NECROSIS: r"necro|^nonenhanc|^(ncr|net|netc|ncrnet)$",
+    Tissue.ENHANCING: _REGION_PATTERNS["ET"],
+}
+
+
+def declare_labels(mode: LabelMode) -> dict[str, Any]:
+    """The label entries of a `dataset.json`. nnU-Net paints regions in this order, the smallest last."""
+    if mode == "classes":
+        return {"labels": {"background": 0} | {name: int(tissue) for tissue, name in _TISSUE_NAMES.items()}}
+    return {
+        "labels": {"background": 0} | {name: REGIONS[region] for region, name in _REGION_NAMES.items()},
+        "regions_class_order": tuple(map(int, _TISSUE_NAMES)),
+    }
+
+
+def declared_regions(labels: Mapping[str, int | list[int]]) -> Regions:
+    """The values of WT, TC and ET under the `labels` of a `dataset.json`. Other datasets keep their own labels."""
+    own = {
+        name: tuple(sorted(values)) if isinstance(values, list) else (values,)
+        for name, values in labels.items()
+        if name not in ("background", "ignore")
+    }
+    regions = {region: _values_named(pattern, own) for region, pattern in _REGION_PATTERNS.items()}
+    if all(regions.values()):
+        return regions
+    tissues = {int(tissue): _values_named(pattern, own) for tissue, pattern in _TISSUE_PATTERNS.items()}
+    if all(tissues.values()):
+        return {
+            region: tuple(sorted({value for part in parts for value in tissues[part]}))
+            for region, parts in REGIONS.items()
+        }
+    return own
+
+
+def _values_named(pattern: str, labels: Regions) -> tuple[int, ...]:
+    found = [values for name, values in labels.items() if re.search(pattern, re.sub("[^a-z]", "", name.lower()))]
+    return tuple(sorted({value for values in found for value in values}))

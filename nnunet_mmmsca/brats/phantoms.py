@@ -1,0 +1,64 @@
+"""Synthetic heads with tumours, written as a BraTS download, for the demo and the tests."""
+
+from pathlib import Path
+
+import nibabel
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+from nnunet_mmmsca.brats.editions import MASK_SUFFIX, edition_of
+from nnunet_mmmsca.brats.labels import Tissue
+from nnunet_mmmsca.errors import MMSCAError
+
+PHANTOM_MARK = b"mmsca phantom"  # In each header, so that no report can pass phantoms off as scans.
+
+_FIELD_OF_VIEW_MM = 192
+_CONTRAST = {  # Against healthy brain, in T1, T1ce, T2 and FLAIR.
+    Tissue.BACKGROUND: (1.0, 1.0, 1.0, 1.0),
+    Tissue.OEDEMA: (0.8, 0.8, 1.6, 1.9),
+    Tissue.NECROSIS: (0.5, 0.45, 2.1, 1.3),
+    Tissue.ENHANCING: (0.85, 2.0, 1.4, 1.5),
+}
+
+
+def make_phantom(seed: int, shape: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """Four images and a map of `Tissue` values: necrosis within an enhancing rim within oedema."""
+    random = np.random.default_rng(seed)
+    grid = np.stack(np.meshgrid(*(np.linspace(-1, 1, size, dtype=np.float32) for size in shape), indexing="ij"), -1)
+
+    def texture() -> np.ndarray:
+        noise = gaussian_filter(random.standard_normal(shape, np.float32), max(shape) / 20)
+        return noise / noise.std()
+
+    brain = np.linalg.norm(grid / (np.array([0.58, 0.71, 0.91]) * random.uniform(0.95, 1.05, 3)), axis=-1) < 1
+    distance = np.linalg.norm((grid - random.uniform(-0.2, 0.2, 3)) / random.uniform(0.3, 0.45, 3), axis=-1)
+    distance += 0.06 * texture()
+    tissues = np.zeros(shape, np.uint8)
+    for tissue, radius in ((Tissue.OEDEMA, 1.0), (Tissue.ENHANCING, 0.7), (Tissue.NECROSIS, 0.4)):
+        tissues[brain & (distance < radius)] = tissue
+    images = np.moveaxis(np.array([_CONTRAST[tissue] for tissue in Tissue], np.float32)[tissues], -1, 0)
+    images = images + 0.08 * texture() + 0.08 * random.standard_normal(images.shape, np.float32)
+    return (images.clip(0.05) * brain * 400).astype(np.int16), tissues
+
+
+def write_phantom(source: Path, case: str, *, seed: int, shape: tuple[int, int, int] = (40, 40, 26)) -> Path:
+    """Write `source/case/`, with the file names and labels of the edition that `case` is named after."""
+    edition = edition_of(case)
+    if edition is None:
+        raise MMSCAError(f"{case!r} is not named like a case of any BraTS edition.")
+    images, tissues = make_phantom(seed, shape)
+    value_of = {tissue: value for value, tissue in edition.labels.items()}
+    mask = np.array([value_of[tissue] for tissue in Tissue], np.uint8)[tissues]
+    spacing = _FIELD_OF_VIEW_MM / max(shape)
+    folder = source / case
+    folder.mkdir(parents=True)
+    for suffix, voxels in zip((*edition.suffixes, MASK_SUFFIX), (*images, mask), strict=True):
+        image = nibabel.Nifti1Image(voxels, np.diag([-spacing, -spacing, spacing, 1]))
+        image.header["descrip"] = PHANTOM_MARK
+        nibabel.save(image, folder / edition.file_name(case, suffix))
+    return folder
+
+
+def write_phantoms(source: Path, *, count: int, shape: tuple[int, int, int] = (40, 40, 26)) -> None:
+    for seed in range(count):
+        write_phantom(source, f"BraTS2021_Phantom_{seed:03d}", seed=seed, shape=shape)
