@@ -1,0 +1,1 @@
+"""Scores of cross-validated models, and paired statistics."""

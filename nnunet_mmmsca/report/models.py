@@ -1,0 +1,144 @@
+"""What an nnU-Net results folder says about its cross-validation."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from nnunet_mmmsca.brats.labels import Regions, declared_regions
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_json
+from nnunet_mmmsca.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One validation case. An ensemble records only its `path`."""
+
+    path: Path
+    reference: Path | None = None  # Where the reference lay when the fold was validated,
+    reference_voxels: dict[str, int] | None = None  # and its size for each label or region.
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    folder: Path
+    dataset: dict[str, Any]
+    plans: dict[str, Any]
+    folds: dict[int, dict[str, Prediction]]  # Finished folds only.
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.folder.name.startswith("ensemble___")
+
+    @property
+    def regions(self) -> Regions:
+        return declared_regions(self.dataset["labels"])
+
+    def setting(self, key: str) -> Any:
+        """A value of the configuration that names the folder, or None if the folder was renamed."""
+        name = None if self.is_ensemble else self.folder.name.rpartition("__")[2]
+        configurations = dict(self.plans["configurations"])
+        while configuration := configurations.pop(name, None):
+            if key in configuration:
+                return configuration[key]
+            name = configuration.get("inherits_from")
+        return None
+
+    def schedules(self, folds: Sequence[int]) -> set[Schedule]:
+        """What the folds really ran, which the plans do not say for trainers that ignore them."""
+        records = [read_json(path) for fold in folds if (path := self.folder / f"fold_{fold}" / "debug.json").exists()]
+        return {Schedule(**{key: int(record[key]) for key in vars(Schedule())}) for record in records}
+
+
+def read_models(folders: Sequence[Path]) -> list[Model]:
+    """The first is the baseline. Each model gets the shortest name that tells it from the others."""
+    folders = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (a link keeps its own name)
+    if not folders:
+        raise MMSCAError("Name at least one results folder.")
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise MMSCAError("The same results folder is named twice.")
+    models = [_read_model(name, folder) for name, folder in zip(_names(folders), folders, strict=True)]
+    if models[0].is_ensemble:
+        raise MMSCAError(f"{models[0].folder} is an ensemble and records no folds. Name a trained model first.")
+    return [_with_folds_of(models[0], model) if model.is_ensemble else model for model in models]
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    names = ["Ensemble" if f.name.startswith("ensemble___") else f.name.partition("__")[0] for f in folders]
+    for depth in range(1, max(len(folder.parts) for folder in folders) + 1):
+        uses = Counter(names)
+        names = [n if uses[n] == 1 else Path(*f.parts[-depth:]).as_posix() for n, f in zip(names, folders, strict=True)]
+    return names
+
+
+def _read_model(name: str, folder: Path) -> Model:
+    if not all((folder / file).is_file() for file in ("dataset.json", "plans.json")):
+        raise MMSCAError(
+            f"{folder} is not an nnU-Net results folder. Name the Trainer__plans__configuration folder, "
+            "which holds dataset.json, plans.json and fold_0."
+        )
+    dataset = read_json(folder / "dataset.json")
+    folds = {
+        int(number): _read_fold(summary, dataset["file_ending"])
+        for summary in folder.glob("fold_*/validation/summary.json")
+        if (
+            number := summary.parents[1].name.removeprefix("fold_")
+        ).isdecimal()  # fold_all validates on training cases.
+    }
+    model = Model(name, folder, dataset, read_json(folder / "plans.json"), folds)
+    if not folds and not model.is_ensemble:
+        raise MMSCAError(f"{folder} has no finished fold: there is no fold_N/validation/summary.json.")
+    return model
+
+
+def _read_fold(summary: Path, ending: str) -> dict[str, Prediction]:
+    predictions = {}
+    for entry in read_json(summary)["metric_per_case"]:
+        file = PureWindowsPath(entry["prediction_file"]).name  # Splits at either kind of slash.
+        sizes = {key: int(metrics["n_ref"]) for key, metrics in entry["metrics"].items()}
+        predictions[file.removesuffix(ending)] = Prediction(summary.parent / file, Path(entry["reference_file"]), sizes)
+    return predictions
+
+
+def _with_folds_of(baseline: Model, ensemble: Model) -> Model:
+    """nnU-Net writes the cases of all folds of an ensemble into one folder."""
+    ending = ensemble.dataset["file_ending"]
+    folds = {
+        fold: {case: Prediction(ensemble.folder / (case + ending)) for case in cases}
+        for fold, cases in baseline.folds.items()
+    }
+    return replace(
+        ensemble, folds={f: cases for f, cases in folds.items() if all(p.path.exists() for p in cases.values())}
+    )
+
+
+def shared_folds(models: Sequence[Model], wanted: Sequence[int] | None) -> list[int]:
+    """The folds to compare. Every model must have validated each of them on the same cases."""
+    folds = sorted(set(wanted) if wanted else set.intersection(*(set(model.folds) for model in models)))
+    if not folds:
+        finished = "; ".join(f"{model.name} has {sorted(model.folds)}" for model in models)
+        raise MMSCAError(f"The models have no finished fold in common: {finished}.")
+    baseline = models[0]
+    for model in models:
+        if model.regions.keys() != baseline.regions.keys():
+            raise MMSCAError(
+                f"{model.name} segments {list(model.regions)}, but {baseline.name} {list(baseline.regions)}."
+            )
+        for fold in folds:
+            if fold not in model.folds:
+                raise MMSCAError(f"{model.name} has not finished fold {fold}.")
+            if odd := model.folds[fold].keys() ^ baseline.folds[fold].keys():
+                raise MMSCAError(
+                    f"{baseline.name} and {model.name} have different splits: "
+                    f"only one of them validated {min(odd)} in fold {fold}."
+                )
+    uses = Counter(case for fold in folds for case in baseline.folds[fold])
+    if repeated := [case for case, count in uses.items() if count > 1]:
+        raise MMSCAError(f"{repeated[0]} is a validation case of more than one fold. Choose folds with -f.")
+    return folds
