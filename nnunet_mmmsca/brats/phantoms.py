@@ -12,7 +12,7 @@ from nnunet_mmmsca.errors import MMSCAError
 
 PHANTOM_MARK = b"mmsca phantom"  # In each header, so that no report can pass phantoms off as scans.
 
-_FIELD_OF_VIEW_MM = 192
+_FIELD_OF_VIEW_MM = 240
 _CONTRAST = {  # Against healthy brain, in T1, T1ce, T2 and FLAIR.
     Tissue.BACKGROUND: (1.0, 1.0, 1.0, 1.0),
     Tissue.OEDEMA: (0.8, 0.8, 1.6, 1.9),

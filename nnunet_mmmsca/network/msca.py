@@ -53,7 +53,8 @@ class PooledBranch(nn.Module):
         coarse = self.project(pool(features, window, ceil_mode=True))
         # A last, partial window is upsampled whole and then cut off, so that every window stays in its place.
         covered = [count * factor for count, factor in zip(coarse.shape[2:], window, strict=True)]
-        return functional.interpolate(coarse, covered, mode=mode)[(..., *(slice(size) for size in shape))]
+        inside = (slice(None), slice(None), *map(slice, shape))
+        return functional.interpolate(coarse, covered, mode=mode)[inside]
 
 
 class GlobalBranch(nn.Module):

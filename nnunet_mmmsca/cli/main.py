@@ -1,0 +1,25 @@
+"""Runs a command, and turns a failure into one message and an exit code."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from nnunet_mmmsca.cli.parser import build_parser
+from nnunet_mmmsca.errors import MMSCAError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    log = logging.getLogger("nnunet_mmmsca")
+    log.setLevel(logging.INFO)
+    log.handlers = [logging.StreamHandler()]
+    log.propagate = False
+    try:
+        arguments.run(arguments)
+    except (MMSCAError, OSError) as error:
+        print(f"mmsca: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("mmsca: interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,61 @@
+"""How much work a run is, counted in forward passes of one patch."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
+
+from nnunet_mmmsca.study.prepare import Experiment
+from nnunet_mmmsca.study.runs import Run
+from nnunet_mmmsca.training.schedule import Schedule
+
+PASSES_PER_STEP = 3  # A backward pass costs about two forward passes.
+
+
+@dataclass(frozen=True)
+class Cost:
+    epochs: int
+    per_epoch: int
+    per_case: int
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> Cost:
+        configuration = experiment.configuration
+        schedule = Schedule.from_configuration(configuration.configuration)
+        patch = configuration.patch_size
+        shape = [max(round(a), b) for a, b in zip(configuration.median_image_size_in_voxels, patch, strict=True)]
+        tiles = math.prod(map(len, compute_steps_for_sliding_window(shape, patch, 0.5)))
+        slices = experiment.plans.original_median_shape_after_transp[0] if len(patch) == 2 else 1
+        batches = PASSES_PER_STEP * schedule.num_iterations_per_epoch + schedule.num_val_iterations_per_epoch
+        return cls(schedule.num_epochs, batches * configuration.batch_size, slices * tiles * 2 ** len(patch))
+
+    def of_run(self, run: Run) -> int:
+        return (0 if run.trained else self.epochs * self.per_epoch) + len(run.validation_cases) * self.per_case
+
+
+def seconds_per_pass(trainer: Any, experiment: Experiment, dataset: dict[str, Any], *, device: str) -> float:
+    """Time a training step of this trainer's network on one patch. Loading is not included."""
+    configuration, channels = experiment.configuration, len(dataset["channel_names"])
+    heads = experiment.plans.get_label_manager(dataset).num_segmentation_heads
+    network = trainer.build_network_architecture(experiment.plans, configuration, channels, heads, False).to(device)
+    patch = torch.randn(1, channels, *configuration.patch_size, device=device)
+    times: list[float] = []
+    while len(times) < 3 and sum(times) < 10:  # The first step is slower, which matters only when steps are short.
+        start = time.perf_counter()
+        loss = network(patch).mean()
+        loss.backward()
+        loss.item()
+        times.append(time.perf_counter() - start)
+    return min(times) / PASSES_PER_STEP
+
+
+def in_words(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,109 @@
+"""The steps before training. Each is skipped once it has been done."""
+
+import logging
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import nnunetv2
+from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
+from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+
+from nnunet_mmmsca.brats.cases import Case
+from nnunet_mmmsca.brats.convert import was_made_from, write_dataset
+from nnunet_mmmsca.brats.labels import LabelMode
+from nnunet_mmmsca.brats.splits import FOLDS
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_json, write_json
+from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.study import presets
+from nnunet_mmmsca.study.options import StudyOptions
+from nnunet_mmmsca.study.workspace import DATASET_ID, Workspace
+
+log = logging.getLogger(__name__)
+
+PROCESSES = min(usable_cores(), 8)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The plans and the configuration that every model of a study trains on."""
+
+    plans: PlansManager
+    name: str
+
+    @property
+    def configuration(self) -> ConfigurationManager:
+        return self.plans.get_configuration(self.name)
+
+
+def find_planner(name: str) -> type:
+    folder = Path(nnunetv2.__path__[0], "experiment_planning")
+    planner = recursive_find_python_class(str(folder), name, "nnunetv2.experiment_planning")
+    if not hasattr(planner, "plan_experiment"):
+        raise MMSCAError(f"nnU-Net has no planner {name!r}. Try ExperimentPlanner or nnUNetPlannerResEncM.")
+    return planner
+
+
+def convert_once(workspace: Workspace, cases: Sequence[Case], *, labels: LabelMode) -> None:
+    if workspace.raw.exists():
+        has_regions = "regions_class_order" in read_json(workspace.raw / "dataset.json")
+        if has_regions != (labels == "regions") or not was_made_from(workspace.raw, cases):
+            raise MMSCAError(f"{workspace.root} holds a study of other cases or labels. Choose another folder.")
+        return
+    if workspace.preprocessed.exists() or workspace.results.exists():
+        raise MMSCAError(f"{workspace.root} holds a study, but not its {workspace.raw}. Choose another folder.")
+    write_dataset(cases, workspace.raw, labels=labels)
+    if not (workspace.raw / "splits_final.json").exists():
+        shutil.rmtree(workspace.raw)
+        raise MMSCAError(f"Cross-validation needs at least {FOLDS} different patients, and the sources hold fewer.")
+
+
+def plan_once(workspace: Workspace, options: StudyOptions) -> Experiment:
+    """Run nnU-Net's planner, and add the study's configuration to its plans."""
+    planned = workspace.preprocessed / f"{options.planner}.planned"
+    if not planned.exists():
+        log.info("Planning with %s.", options.planner)
+        with workspace.quietly():
+            nnunet.extract_fingerprint_dataset(
+                DATASET_ID, num_processes=PROCESSES, verbose=False, show_progress_bar=_on_terminal()
+            )
+            _, identifier = nnunet.plan_experiment_dataset(DATASET_ID, find_planner(options.planner))
+        write_json(planned, f"{identifier}.json")
+    return _configure(workspace.preprocessed / read_json(planned), options)
+
+
+def _configure(plans_file: Path, options: StudyOptions) -> Experiment:
+    plans, parent = read_json(plans_file), options.configuration
+    if parent not in plans["configurations"]:
+        raise MMSCAError(f"The plans have no configuration {parent!r}, only {', '.join(plans['configurations'])}.")
+    planned = PlansManager(plans).get_configuration(parent)
+    if planned.previous_stage_name or planned.next_stage_names:
+        raise MMSCAError(f"A study does not run cascades such as {parent!r}. Use nnUNetv2_train, then mmsca compare.")
+    name = presets.configuration_name(parent, preset=options.preset, epochs=options.epochs)
+    if name not in plans["configurations"]:
+        child = presets.derive(parent, planned.configuration, preset=options.preset, epochs=options.epochs)
+        plans["configurations"][name] = child
+        write_json(plans_file, plans)
+    return Experiment(PlansManager(plans), name)
+
+
+def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
+    """Configurations share data by its identifier, and preprocessing it again would first delete it."""
+    identifier = experiment.configuration.data_identifier
+    done = workspace.preprocessed / f"{identifier}.preprocessed"
+    if not (done.exists() and (workspace.preprocessed / identifier).is_dir()):
+        log.info("Preprocessing.")
+        done.unlink(missing_ok=True)
+        with workspace.quietly():
+            nnunet.preprocess_dataset(
+                DATASET_ID, experiment.plans.plans_name, [experiment.name], [PROCESSES], False, _on_terminal()
+            )
+        done.touch()
+
+
+def _on_terminal() -> bool:
+    return sys.stderr.isatty()

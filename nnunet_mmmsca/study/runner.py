@@ -1,0 +1,118 @@
+"""Running the folds, with progress and time left."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from tqdm import tqdm
+
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.study.cost import Cost
+from nnunet_mmmsca.study.runs import Run
+
+# nnU-Net's log lines, after their time stamp.
+_EPOCH = re.compile(r": Epoch (\d+)\s*$")
+_CASE = re.compile(r": predicting ")
+
+# On a CPU, loader processes only take cores from the network. Keeping freed memory saves glibc from
+# mapping and zeroing every large tensor anew. Neither changes what is computed.
+_CPU_ENVIRONMENT = {"nnUNet_n_proc_DA": "0", "MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
+
+class Runner:
+    """Runs `jobs` worker processes at a time. The first failure, or Ctrl-C, stops them all."""
+
+    def __init__(self, cost: Cost, *, logs: Path, device: str, jobs: int) -> None:
+        self._cost, self._logs, self._device, self._jobs = cost, logs, device, jobs
+        self._lock = threading.Lock()
+        self._processes: list[subprocess.Popen[str]] = []
+        self._stopped = False
+
+    def run(self, runs: Sequence[Run]) -> None:
+        self._bar = tqdm(
+            total=sum(map(self._cost.of_run, runs)),
+            bar_format="{percentage:3.0f}% |{bar:20}| {elapsed} so far, {remaining} left{postfix}",
+            smoothing=0,
+            miniters=0,
+            mininterval=0.5 if sys.stderr.isatty() else 30,
+        )
+        with self._bar, ThreadPoolExecutor(self._jobs) as pool:
+            try:
+                for future in as_completed([pool.submit(self._run_one, run) for run in runs]):
+                    self._bar.write(f"Finished {future.result()}.", file=sys.stderr)
+            finally:
+                self._stop()
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for process in self._processes:
+                process.terminate()
+
+    def _run_one(self, run: Run) -> Run:
+        with self._lock:
+            if self._stopped:
+                return run
+            progress = _Progress(run, self._cost, self._bar)
+            process = self._start(run)
+            self._processes.append(process)
+        log_file, last = self._logs / f"{run.model.name}__fold_{run.fold}.log", ""
+        with process, log_file.open("a", encoding="utf-8", buffering=1) as log:
+            for line in process.stdout or ():
+                log.write(line)
+                last = line.strip() or last
+                with self._lock:
+                    progress.read(line)
+        if process.returncode:
+            raise MMSCAError(f"{run} failed with exit code {process.returncode}: {last}\nIts log is {log_file}.")
+        with self._lock:
+            progress.finish()
+        return run
+
+    def _start(self, run: Run) -> subprocess.Popen[str]:
+        cores = max(1, usable_cores() // self._jobs)
+        on_cpu = self._device == "cpu"
+        defaults = {"nnUNet_def_n_proc": str(min(cores, 8))} | (_CPU_ENVIRONMENT if on_cpu else {})
+        arguments = [str(run.model), str(run.fold), self._device, str(cores if on_cpu else 1)]
+        return subprocess.Popen(
+            [sys.executable, "-u", "-m", "nnunet_mmmsca.study.worker", *arguments, *["--npz"] * run.save_probabilities],
+            env=defaults | dict(os.environ),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+
+class _Progress:
+    """Moves the study's bar as one run's log announces each epoch and each validation case."""
+
+    def __init__(self, run: Run, cost: Cost, bar: tqdm) -> None:
+        self._run, self._cost, self._bar = run, cost, bar
+        self._under_way = 0
+        self._cases = 0
+
+    def read(self, line: str) -> None:
+        if match := _EPOCH.search(line):
+            epoch = int(match[1])
+            if not self._under_way:  # Epochs from before a resume would make this attempt look fast.
+                self._bar.total -= epoch * self._cost.per_epoch
+            self._begin(self._cost.per_epoch, f"epoch {epoch + 1}/{self._cost.epochs}")
+        elif _CASE.search(line):
+            self._cases += 1
+            self._begin(self._cost.per_case, f"validating {self._cases}/{len(self._run.validation_cases)}")
+
+    def finish(self) -> None:
+        self._begin(0, "finished")
+
+    def _begin(self, work: int, state: str) -> None:
+        self._bar.set_postfix_str(f"{self._run}: {state}", refresh=False)
+        self._bar.update(self._under_way)
+        self._under_way = work

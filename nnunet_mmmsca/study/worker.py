@@ -1,0 +1,33 @@
+"""Trains and validates one fold in a process of its own, from wherever it stopped.
+
+These are the steps of `nnUNetv2_train --c`, with two differences: any trainer, `nnUNetTrainer` too, is given the
+schedule in the plans, and a CPU run keeps to its share of the cores.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
+
+from nnunet_mmmsca.study.workspace import DATASET
+from nnunet_mmmsca.training.schedule import follow_planned_schedule
+
+
+def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probabilities: bool) -> None:
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.benchmark = True
+    name, plans, configuration = model.name.split("__")
+    trainer = get_trainer_from_args(DATASET, configuration, fold, name, plans, True, torch.device(device))
+    follow_planned_schedule(trainer)
+    trained = Path(trainer.output_folder, "checkpoint_final.pth").exists()
+    maybe_load_checkpoint(trainer, continue_training=not trained, validation_only=trained)
+    if not trained:
+        trainer.run_training()
+    Path(trainer.output_folder, "validation", "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.
+    trainer.perform_actual_validation(save_probabilities)
+
+
+if __name__ == "__main__":
+    model, fold, device, threads, *flags = sys.argv[1:]
+    train_fold(Path(model), int(fold), device=device, threads=int(threads), save_probabilities="--npz" in flags)
