@@ -1,0 +1,57 @@
+import os
+import shutil
+
+import pytest
+import torch
+from filelock import FileLock
+from helpers import FOLDERS, run
+from hypothesis import settings
+
+from nnunet_mmmsca.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_without_nnunet_folders(monkeypatch):
+    torch.manual_seed(0)
+    for name in FOLDERS:
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def mmsca(capsys):
+    """Runs the command in this process. Returns its output or, if it must fail, its one message."""
+
+    def call(*arguments, fails=False):
+        code = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert code == int(fails), err
+        assert err.count("mmsca: error:") == int(fails)
+        return err if fails else out
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def demo_arguments():
+    return ("study", "--demo", "--folds", "0", "--epochs", "2", "--ensemble")
+
+
+@pytest.fixture(scope="session")
+def finished_study(tmp_path_factory, demo_arguments):
+    """One real study, shared by all test processes. Tests that write must take a copy."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = base / "a stüdy"
+    with FileLock(base / "study.lock"):
+        if not (base / "study.out").exists():
+            (base / "study.out").write_text(run("mmsca", *demo_arguments, "-o", folder))
+    return folder
+
+
+@pytest.fixture
+def study(finished_study, tmp_path):
+    return shutil.copytree(finished_study, tmp_path / "study")
