@@ -19,7 +19,7 @@ class Preset:
 
 
 PRESETS = {
-    "small": Preset(patch=40, widths=(16, 32, 64, 128), schedule=Schedule(15, 100, 5)),
+    "small": Preset(patch=40, widths=(16, 32, 64, 128), schedule=Schedule(18, 100, 5)),
     "tiny": Preset(patch=16, widths=(8, 16, 32), schedule=Schedule(3, 100, 2), finest_spacing_mm=4.0),
 }
 
@@ -54,6 +54,9 @@ def _smaller_network(planned: Mapping[str, Any], preset: Preset) -> dict[str, An
         "architecture": planned["architecture"] | {"arch_kwargs": options},
         "patch_size": [size - size % multiple for size, multiple in zip(sizes, multiples, strict=True)],
         "batch_size": min(planned["batch_size"], 2 if len(sizes) == 3 else 16),
+        # nnU-Net plans this too when a patch is a small part of the image. Many patches then hold no tumour,
+        # and Dice per patch does not penalise false positives in those.
+        "batch_dice": True,
     }
 
 
