@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from dynamic_network_architectures.building_blocks.simple_conv_blocks import ConvDropoutNormReLU
 from torch import Tensor, nn
+from torch.nn import functional
 
 from nnunet_mmmsca.network.plan import BlockStyle
 
 
 class ModalityStems(nn.Module):
-    """Divides `width` among the input channels, rounding up. A grouped convolution keeps them apart.
+    """Divides `width` among the input channels, rounding up. Each has filters of its own.
 
     With 4 modalities and a width of 32, output channels 0-7 see only the first modality, 8-15 the second, and so on.
     """
@@ -28,4 +30,15 @@ class ModalityStems(nn.Module):
         )
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.block(image)
+        conv, *others = self.block.all_modules
+        convolve = functional.conv2d if image.ndim == 4 else functional.conv3d
+        features = convolve(image, _block_diagonal(conv.weight, conv.groups), conv.bias, padding=conv.padding)
+        for layer in others:
+            features = layer(features)
+        return features
+
+
+def _block_diagonal(weight: Tensor, groups: int) -> Tensor:
+    """One dense convolution with zeros between the modalities is faster than a grouped one."""
+    own = torch.eye(groups, dtype=weight.dtype, device=weight.device).repeat_interleave(len(weight) // groups, dim=0)
+    return weight * own.view(*own.shape, *[1] * (weight.ndim - 2))
