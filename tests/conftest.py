@@ -4,8 +4,9 @@ import shutil
 import pytest
 import torch
 from filelock import FileLock
-from helpers import FOLDERS, run
+from helpers import FOLDERS, NEEDS_GPU, run
 from hypothesis import settings
+from preprocessed import trainer_factory
 
 from nnunet_mmmsca.cli.main import main
 
@@ -19,6 +20,11 @@ def _seeded_and_without_nnunet_folders(monkeypatch):
     torch.manual_seed(0)
     for name in FOLDERS:
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU])])
+def device(request):
+    return torch.device(request.param)
 
 
 @pytest.fixture
@@ -55,3 +61,8 @@ def finished_study(tmp_path_factory, demo_arguments):
 @pytest.fixture
 def study(finished_study, tmp_path):
     return shutil.copytree(finished_study, tmp_path / "study")
+
+
+@pytest.fixture
+def make_trainer(tmp_path, monkeypatch):
+    return trainer_factory(tmp_path, monkeypatch)

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 FOLDERS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
 DATASET = "Dataset001_BraTS"
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def environment(root=None, **extra):

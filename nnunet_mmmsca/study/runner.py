@@ -20,9 +20,7 @@ from nnunet_mmmsca.study.runs import Run
 _EPOCH = re.compile(r": Epoch (\d+)\s*$")
 _CASE = re.compile(r": predicting ")
 
-# On a CPU, loader processes only take cores from the network. Keeping freed memory saves glibc from
-# mapping and zeroing every large tensor anew. Neither changes what is computed.
-_CPU_ENVIRONMENT = {"nnUNet_n_proc_DA": "0", "MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_CPU_ENVIRONMENT = {"nnUNet_n_proc_DA": "0"}  # On a CPU, loader processes only take cores from the network.
 
 
 class Runner:

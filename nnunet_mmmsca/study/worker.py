@@ -11,12 +11,15 @@ import torch
 from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
 
 from nnunet_mmmsca.study.workspace import DATASET
+from nnunet_mmmsca.training.engine.memory import keep_freed_memory
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
 
 
 def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probabilities: bool) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
+    if device == "cpu":
+        keep_freed_memory()
     name, plans, configuration = model.name.split("__")
     trainer = get_trainer_from_args(DATASET, configuration, fold, name, plans, True, torch.device(device))
     follow_planned_schedule(trainer)

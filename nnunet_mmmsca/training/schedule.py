@@ -1,4 +1,4 @@
-"""The length of a training, as a configuration in the plans states it."""
+"""The length and the seed of a training, as a configuration in the plans states them."""
 
 from __future__ import annotations
 
@@ -36,3 +36,10 @@ def follow_planned_schedule(trainer: Any) -> None:
     schedule = Schedule.from_configuration(trainer.configuration_manager.configuration)
     for name, value in vars(schedule).items():
         setattr(trainer, name, value)
+
+
+def planned_seed(configuration: Mapping[str, Any]) -> int | None:
+    seed = configuration.get("seed")
+    if seed is not None and (type(seed) is not int or seed < 0):
+        raise MMSCAError(f"seed must be a whole number of at least 0, not {seed!r}.")
+    return seed

@@ -1,0 +1,1 @@
+"""The training engine: nnU-Net's recipe, with patches made on the training device and a faster step."""

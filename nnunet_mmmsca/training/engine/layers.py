@@ -1,0 +1,59 @@
+"""Layers that compute what the planned ones do, from the same weights, in less time."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def channels_last(ndim: int) -> torch.memory_format:
+    return torch.channels_last if ndim == 4 else torch.channels_last_3d
+
+
+class _LayoutKeepingNorm(nn.modules.instancenorm._InstanceNorm):
+    """torch's InstanceNorm copies a channels-last input to the default layout, and convolutions then copy it back."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._fusable(features)
+        if features.is_contiguous() or not features.is_contiguous(memory_format=channels_last(features.ndim)):
+            return super().forward(features)
+        # Batch norm has channels-last kernels, and on one sample it is instance norm.
+        norm = functional.batch_norm
+        return torch.cat(
+            [norm(one, None, None, self.weight, self.bias, True, eps=self.eps) for one in features.split(1)]
+        )
+
+    def _fusable(self, features: Tensor) -> Tensor:
+        exact, shape = features.float(), (-1, *[1] * (features.ndim - 2))
+        variance, mean = torch.var_mean(exact, tuple(range(2, features.ndim)), correction=0, keepdim=True)
+        scale = self.weight.view(shape) * (variance + self.eps).rsqrt()
+        return ((exact - mean) * scale + self.bias.view(shape)).to(features.dtype)
+
+
+class _InstanceNorm2d(_LayoutKeepingNorm, nn.InstanceNorm2d):
+    pass
+
+
+class _InstanceNorm3d(_LayoutKeepingNorm, nn.InstanceNorm3d):
+    pass
+
+
+class _OneDNNConv3d(nn.Conv3d):
+    """For one small float32 patch, as in the sliding window, torch would pick a much slower kernel than oneDNN."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            return super().forward(features)
+        options = (self.padding, self.stride, self.dilation, self.groups)
+        return torch.ops.aten.mkldnn_convolution(features, self.weight, self.bias, *options)
+
+
+def use_faster_layers(network: nn.Module, device: torch.device) -> None:
+    """Changes only the classes of layers, so that names and weights stay those of the planned network."""
+    norms: dict[type, type[nn.Module]] = {nn.InstanceNorm2d: _InstanceNorm2d, nn.InstanceNorm3d: _InstanceNorm3d}
+    onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    for layer in network.modules():
+        if type(layer) in norms and layer.affine and not layer.track_running_stats:
+            layer.__class__ = norms[type(layer)]
+        elif onednn and type(layer) is nn.Conv3d and layer.padding_mode == "zeros":
+            layer.__class__ = _OneDNNConv3d

@@ -1,0 +1,201 @@
+"""The trainer under all of ours but `StockTrainer`."""
+
+import secrets
+import time
+from typing import Any
+
+import torch
+from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from nnunetv2.training.logging.nnunet_logger import LocalLogger
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import distributed, nn
+
+from nnunet_mmmsca.training.engine import arithmetic, memory
+from nnunet_mmmsca.training.engine.layers import use_faster_layers
+from nnunet_mmmsca.training.engine.loader import BatchMaker, Prefetcher, seed_generators
+from nnunet_mmmsca.training.engine.store import CaseStore
+from nnunet_mmmsca.training.safe import Batch, SafeTrainer
+from nnunet_mmmsca.training.schedule import planned_seed
+
+MAX_GRADIENT_NORM = 12  # As in nnUNetTrainer.train_step.
+SECONDS_BETWEEN_PLOTS = 60
+
+
+class EngineTrainer(SafeTrainer):
+    """nnU-Net's recipe with patches made on the training device, and a step that never waits for it."""
+
+    def initialize(self) -> None:
+        planned = planned_seed(self.configuration_manager.configuration)
+        self._fresh_seed = secrets.randbits(63) if planned is None else planned
+        seed_generators(*self._seed_key(0))
+        if self.device.type == "cpu":
+            memory.keep_freed_memory()
+        self.logger.local_logger = _RarelyPlottingLogger()
+        self._compiled = self._can_compile()
+        super().initialize()
+        use_faster_layers(self.network, self.device)
+
+    @property
+    def seed(self) -> int:
+        return (self._resumed or {}).get("seed", self._fresh_seed)
+
+    def _seed_key(self, stream: int) -> tuple[int, ...]:
+        return self.seed, 0 if self.fold == "all" else self.fold + 1, self.local_rank, stream
+
+    def resume_state(self) -> dict[str, Any]:
+        return super().resume_state() | {"seed": self.seed}
+
+    def _can_compile(self) -> bool:
+        if not super()._do_i_compile():
+            return False
+        if reason := arithmetic.why_not_compile(self.device):
+            self.print_to_log_file(f"Training without torch.compile, which does not work here. {reason}")
+        return reason is None
+
+    def _do_i_compile(self) -> bool:
+        return self._compiled
+
+    def _build_loss(self) -> Any:
+        loss = arithmetic.Float32Loss(super()._build_loss())
+        return torch.compile(loss) if self._compiled else loss
+
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Any]:
+        optimiser, scheduler = super().configure_optimizers()
+        fuse(optimiser)
+        return optimiser, scheduler
+
+    def load_checkpoint(self, filename: str) -> None:
+        super().load_checkpoint(filename)
+        fuse(self.optimizer)  # The checkpoint brings its own optimiser options.
+
+    def get_dataloaders(self) -> tuple[Any, Any]:
+        if reason := self._why_stock_loader():
+            self.print_to_log_file(f"Using nnU-Net's own data loader: the engine's does not cover {reason}.")
+            return super().get_dataloaders()
+        store = self._case_store()
+        starts = (
+            self.current_epoch * self.num_iterations_per_epoch + len(self._losses),
+            self.current_epoch * self.num_val_iterations_per_epoch,
+        )
+        train, validation = (
+            Prefetcher(BatchMaker(stock, store, self.device), seed=self._seed_key(stream), start=start)
+            for stream, stock, start in zip((1, 2), self.stock_loaders(), starts, strict=True)
+        )
+        return train, validation
+
+    def _why_stock_loader(self) -> str | None:
+        hooks = ("get_training_transforms", "get_validation_transforms")
+        if self.is_cascaded:
+            return "the second stage of a cascade"
+        if any(getattr(self, hook) is not getattr(nnUNetTrainer, hook) for hook in hooks):
+            return "a trainer with transforms of its own"
+        return None if self.device.type in ("cpu", "cuda") else f"the {self.device.type} device"
+
+    def stock_loaders(self) -> list[nnUNetDataLoader]:
+        """nnU-Net's loaders for training and validation, which the engine follows. They start no process."""
+        configuration, labels = self.configuration_manager, self.label_manager
+        rotation, thick_slices, initial_patch, mirror_axes = (
+            self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        )
+        patch, scales = configuration.patch_size, self._get_deep_supervision_scales()
+        targets = {
+            "regions": labels.foreground_regions if labels.has_regions else None,
+            "ignore_label": labels.ignore_label,
+        }
+        pipelines = (
+            self.get_training_transforms(
+                patch, rotation, scales, mirror_axes, thick_slices, configuration.use_mask_for_norm, **targets
+            ),
+            self.get_validation_transforms(scales, **targets),
+        )
+        return [
+            nnUNetDataLoader(
+                cases,
+                self.batch_size,
+                box,
+                patch,
+                labels,
+                self.oversample_foreground_percent,
+                probabilistic_oversampling=self.probabilistic_oversampling,
+                transforms=pipeline,
+            )
+            for cases, box, pipeline in zip(
+                self.get_tr_and_val_datasets(), (initial_patch, patch), pipelines, strict=True
+            )
+        ]
+
+    def _case_store(self) -> CaseStore:
+        on_cpu = self.device.type == "cpu"
+        budget = memory.cache_budget(on_cpu=on_cpu, ranks=distributed.get_world_size() if self.is_ddp else 1)
+        self.print_to_log_file(
+            f"Augmenting on {self.device} with seed {self.seed}. Cache: {budget / memory.GIB:.1f} GiB."
+        )
+        unbounded = "NoNormalization" in self.configuration_manager.normalization_schemes  # float16 ends at 65,504.
+        cases = self.dataset_class(self.preprocessed_dataset_folder)
+        return CaseStore(cases, budget=budget, dtype=torch.float32 if unbounded else torch.float16, pinned=not on_cpu)
+
+    def close_loaders(self) -> None:
+        super().close_loaders()
+        for loader in (self.dataloader_train, self.dataloader_val):
+            if isinstance(loader, Prefetcher):
+                loader.close()
+        self.dataloader_train = self.dataloader_val = None  # Frees the cache before the final validation.
+
+    def train_step(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """The loss stays on the device, and is read at the end of the epoch."""
+        batch = self._on_device(batch)
+        self.optimizer.zero_grad(set_to_none=True)
+        with arithmetic.autocast(self.device):
+            loss = self.loss(self.network(batch["data"]), batch["target"])
+        scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
+        scaler.scale(loss).backward()
+        scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.network.parameters(), MAX_GRADIENT_NORM)
+        scaler.step(self.optimizer)
+        scaler.update()
+        return {"loss": loss.detach()}
+
+    def validation_step(self, batch: Batch) -> dict[str, Any]:
+        with arithmetic.autocast(self.device):
+            return super().validation_step(self._on_device(batch))
+
+    def _on_device(self, batch: Batch) -> Batch:
+        """Only batches from nnU-Net's own loader are not there already."""
+        images, target = batch["data"].to(self.device, non_blocking=True), batch["target"]
+        targets = [
+            each.to(self.device, non_blocking=True) for each in (target if isinstance(target, list) else [target])
+        ]
+        return {
+            "data": arithmetic.in_fastest_layout(images, compiled=self._compiled),
+            "target": targets if isinstance(target, list) else targets[0],
+        }
+
+    def on_train_end(self) -> None:
+        self.logger.local_logger.plotted_at = None
+        if self.local_rank == 0:
+            self.logger.plot_progress_png(self.output_folder)
+        super().on_train_end()
+
+
+def fuse(optimiser: torch.optim.SGD) -> None:
+    """One kernel for all parameters, which also skips a float16 overflow without asking the host.
+
+    If that happens in the very first step, torch leaves the momentum uninitialised. So it starts at zero.
+    """
+    vars(optimiser)["_step_supports_amp_scaling"] = True
+    for group in optimiser.param_groups:
+        group["fused"] = True
+        for parameter in group["params"]:
+            if optimiser.state[parameter].get("momentum_buffer") is None:
+                optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+class _RarelyPlottingLogger(LocalLogger):
+    """Drawing `progress.png` takes long enough to matter when an epoch takes seconds."""
+
+    plotted_at: float | None = None
+
+    def plot_progress_png(self, output_folder: str) -> None:
+        if self.plotted_at is None or time.monotonic() - self.plotted_at >= SECONDS_BETWEEN_PLOTS:
+            super().plot_progress_png(output_folder)
+            self.plotted_at = time.monotonic()
