@@ -11,7 +11,7 @@ from preprocessed import CLASSES, REGIONS, with_ignore
 from scipy import stats
 
 from nnunet_mmmsca.training.engine import memory, store
-from nnunet_mmmsca.training.engine.loader import BatchMaker, Prefetcher, seed_generators
+from nnunet_mmmsca.training.engine.loader import BatchMaker, seed_generators, stream_batches
 from nnunet_mmmsca.training.engine.store import CaseStore
 from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer
 
@@ -95,7 +95,7 @@ def test_batches_depend_on_neither_the_cache_nor_where_the_stream_started(make_t
     stores = [case_store(trainer, budget) for budget in (2**30, 500_000, 0)]
     last = []
     for start, cases in enumerate(stores):
-        loader = Prefetcher(BatchMaker(trainer.stock_loaders()[0], cases, trainer.device), seed=(1,), start=start)
+        loader = stream_batches(BatchMaker(trainer.stock_loaders()[0], cases, trainer.device), seed=(1,), start=start)
         last.append(torch.stack([next(loader)["data"] for _ in range(start, 12)][-8:]))
     assert torch.equal(last[0], last[1]) and torch.equal(last[0], last[2])
     assert not torch.equal(last[0][0], last[0][1])

@@ -27,18 +27,18 @@ def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
 
 def random_state(device: torch.device) -> dict[str, Any]:
     """In types that `torch.load(weights_only=True)` accepts."""
-    _, keys, *rest = np.random.get_state()
+    name, keys, *rest = np.random.get_state()
     on_device = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
     return {
         "python": random.getstate(),
-        "numpy": (np.asarray(keys).tolist(), *rest),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
         "cpu": torch.get_rng_state(),
     } | on_device
 
 
 def restore_random_state(state: Mapping[str, Any], device: torch.device) -> None:
     random.setstate(state["python"])
-    np.random.set_state(("MT19937", *state["numpy"]))
+    np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"].cpu())
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)

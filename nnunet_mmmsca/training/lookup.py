@@ -1,6 +1,7 @@
 """Finding a trainer as nnU-Net does."""
 
 import io
+import warnings
 from contextlib import redirect_stdout
 
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
@@ -11,7 +12,8 @@ from nnunet_mmmsca.training import trainers
 
 def find_trainer(name: str) -> type:
     try:
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # From other trainers, which the search imports.
             return recursive_find_trainer_class_by_name(name)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise MMSCAError(f"nnU-Net finds no trainer {name!r}. Ours are {', '.join(trainers.__all__)}.") from error

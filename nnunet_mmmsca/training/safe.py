@@ -4,7 +4,7 @@ import copy
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,8 @@ class SafeTrainer(nnUNetTrainer):
             except OSError as error:
                 raise MMSCAError(f"Training stopped: {error}. {KEPT}") from error
             finally:
-                self.close_loaders()
+                close_loader(self.dataloader_train)
+                close_loader(self.dataloader_val)
 
     def _refuse_to_overwrite(self) -> None:
         if self._resumed is None and (found := sorted(Path(self.output_folder).glob("checkpoint_*.pth"))):
@@ -104,11 +105,6 @@ class SafeTrainer(nnUNetTrainer):
             raise MMSCAError(f"Training diverged: the loss was not finite for {len(last)} steps in a row. {KEPT}")
         return losses
 
-    def close_loaders(self) -> None:
-        for loader in (self.dataloader_train, self.dataloader_val):
-            if isinstance(loader, NonDetMultiThreadedAugmenter):
-                loader._finish()
-
     def save_checkpoint(self, filename: str) -> None:
         """nnU-Net calls this when the current epoch is complete."""
         self._save(Path(filename), finished_epochs=self.current_epoch + 1)
@@ -145,3 +141,11 @@ class SafeTrainer(nnUNetTrainer):
         mapped = torch.load(filename, map_location="cpu", weights_only=False, mmap=True)
         resumed = copy.deepcopy(mapped.get(RESUME_KEY, {}))  # Let go of the file, which is soon replaced.
         self._resumed, self._losses = resumed, resumed.get("losses", [])
+
+
+def close_loader(loader: object) -> None:
+    """Ends its processes or threads, and frees its cache."""
+    if isinstance(loader, NonDetMultiThreadedAugmenter):
+        loader._finish()
+    elif isinstance(loader, Generator):
+        loader.close()

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import distributed
@@ -22,7 +23,7 @@ class StopRequest:
         self.signal = 0
         self._owner = os.getpid()
         # On gloo, so that asking the other ranks does not wait for the GPU.
-        self._ranks = distributed.new_group(backend="gloo") if distributed.is_initialized() else None
+        self._ranks: Any = distributed.new_group(backend="gloo") if distributed.is_initialized() else None
 
     def __enter__(self) -> StopRequest:
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -1,6 +1,8 @@
 """Batches made on the training device."""
 
+import itertools
 from collections import deque
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from nnunet_mmmsca.parallel import usable_cores
@@ -75,32 +78,27 @@ class BatchMaker:
         return augment(image, labels, self._recipe.per_sample)
 
 
-class Prefetcher:
-    """An endless stream of batches, whose boxes are read ahead in threads.
+def stream_batches(maker: BatchMaker, *, seed: tuple[int, ...], start: int) -> Generator[dict[str, Any], None, None]:
+    """Endless batches, whose boxes are read ahead in threads.
 
     Batch number `n` depends only on `seed` and `n`, so a resumed run sees exactly the batches that it would have.
     """
+    ahead: deque[tuple[list[Sample], list[Future[Contents]]]] = deque()
+    with ThreadPoolExecutor(min(usable_cores(), MAX_READERS), initializer=_stay_on_one_core) as readers:
+        for number in itertools.count(start):
+            while len(ahead) <= BATCHES_AHEAD:
+                seed_generators(*seed, number + len(ahead), 0)
+                samples = maker.choose()
+                ahead.append((samples, [readers.submit(maker.read, sample) for sample in samples]))
+            samples, reads = ahead.popleft()
+            seed_generators(*seed, number, 1)  # This also seeds any dropout in the step that follows.
+            yield maker.assemble(samples, [read.result() for read in reads])
 
-    def __init__(self, maker: BatchMaker, *, seed: tuple[int, ...], start: int) -> None:
-        self._maker, self._seed, self._next = maker, seed, start
-        self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS))
-        self._ahead: deque[tuple[list[Sample], list[Future[Contents]]]] = deque()
 
-    def __iter__(self) -> "Prefetcher":
-        return self
-
-    def __next__(self) -> dict[str, Any]:
-        while len(self._ahead) <= BATCHES_AHEAD:
-            seed_generators(*self._seed, self._next + len(self._ahead), 0)
-            samples = self._maker.choose()
-            self._ahead.append((samples, [self._readers.submit(self._maker.read, sample) for sample in samples]))
-        samples, reads = self._ahead.popleft()
-        seed_generators(*self._seed, self._next, 1)  # This also seeds any dropout in the step that follows.
-        self._next += 1
-        return self._maker.assemble(samples, [read.result() for read in reads])
-
-    def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
+def _stay_on_one_core() -> None:
+    """With an OpenMP team for each reader there are more threads than cores, and every layer of a CPU step slows."""
+    torch.get_num_threads()  # torch sets a thread's team size on first use, which would undo the limit.
+    threadpool_limits(1, user_api="openmp")
 
 
 def seed_generators(*key: int) -> None:

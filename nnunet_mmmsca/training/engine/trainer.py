@@ -12,7 +12,7 @@ from torch import distributed, nn
 
 from nnunet_mmmsca.training.engine import arithmetic, memory
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
-from nnunet_mmmsca.training.engine.loader import BatchMaker, Prefetcher, seed_generators
+from nnunet_mmmsca.training.engine.loader import BatchMaker, seed_generators, stream_batches
 from nnunet_mmmsca.training.engine.store import CaseStore
 from nnunet_mmmsca.training.safe import Batch, SafeTrainer
 from nnunet_mmmsca.training.schedule import planned_seed
@@ -78,7 +78,7 @@ class EngineTrainer(SafeTrainer):
             self.current_epoch * self.num_val_iterations_per_epoch,
         )
         train, validation = (
-            Prefetcher(BatchMaker(stock, store, self.device), seed=self._seed_key(stream), start=start)
+            stream_batches(BatchMaker(stock, store, self.device), seed=self._seed_key(stream), start=start)
             for stream, stock, start in zip((1, 2), self.stock_loaders(), starts, strict=True)
         )
         return train, validation
@@ -133,13 +133,6 @@ class EngineTrainer(SafeTrainer):
         unbounded = "NoNormalization" in self.configuration_manager.normalization_schemes  # float16 ends at 65,504.
         cases = self.dataset_class(self.preprocessed_dataset_folder)
         return CaseStore(cases, budget=budget, dtype=torch.float32 if unbounded else torch.float16, pinned=not on_cpu)
-
-    def close_loaders(self) -> None:
-        super().close_loaders()
-        for loader in (self.dataloader_train, self.dataloader_val):
-            if isinstance(loader, Prefetcher):
-                loader.close()
-        self.dataloader_train = self.dataloader_val = None  # Frees the cache before the final validation.
 
     def train_step(self, batch: Batch) -> dict[str, torch.Tensor]:
         """The loss stays on the device, and is read at the end of the epoch."""
