@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ from nnunetv2.inference.sliding_window_prediction import compute_steps_for_slidi
 
 from nnunet_mmmsca.study.prepare import Experiment
 from nnunet_mmmsca.study.runs import Run
+from nnunet_mmmsca.training.engine import arithmetic
+from nnunet_mmmsca.training.engine.layers import use_faster_layers
+from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.training.schedule import Schedule
 
 PASSES_PER_STEP = 3  # A backward pass costs about two forward passes.
@@ -44,10 +48,15 @@ def seconds_per_pass(trainer: Any, experiment: Experiment, dataset: dict[str, An
     heads = experiment.plans.get_label_manager(dataset).num_segmentation_heads
     network = trainer.build_network_architecture(experiment.plans, configuration, channels, heads, False).to(device)
     patch = torch.randn(1, channels, *configuration.patch_size, device=device)
+    on_engine = issubclass(trainer, EngineTrainer)
+    if on_engine:
+        use_faster_layers(network, patch.device)
+        patch = arithmetic.in_fastest_layout(patch, compiled=False)
     times: list[float] = []
     while len(times) < 3 and sum(times) < 10:  # The first step is slower, which matters only when steps are short.
         start = time.perf_counter()
-        loss = network(patch).mean()
+        with arithmetic.autocast(patch.device) if on_engine else nullcontext():
+            loss = network(patch).mean()
         loss.backward()
         loss.item()
         times.append(time.perf_counter() - start)

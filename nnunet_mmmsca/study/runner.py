@@ -60,18 +60,24 @@ class Runner:
             progress = _Progress(run, self._cost, self._bar)
             process = self._start(run)
             self._processes.append(process)
-        log_file, last = self._logs / f"{run.model.name}__fold_{run.fold}.log", ""
-        with process, log_file.open("a", encoding="utf-8", buffering=1) as log:
-            for line in process.stdout or ():
-                log.write(line)
-                last = line.strip() or last
-                with self._lock:
-                    progress.read(line)
-        if process.returncode:
-            raise MMSCAError(f"{run} failed with exit code {process.returncode}: {last}\nIts log is {log_file}.")
+        log_file = self._logs / f"{run.model.name}__fold_{run.fold}.log"
+        # If the worker is killed, its loader processes live on and keep its output open. So wait for the worker itself.
+        reader = threading.Thread(target=self._follow, args=(process, log_file, progress), daemon=True)
+        reader.start()
+        code = process.wait()
+        reader.join(timeout=5)
+        if code:
+            raise MMSCAError(f"{run} failed with exit code {code}: {progress.last_line}\nIts log is {log_file}.")
         with self._lock:
             progress.finish()
         return run
+
+    def _follow(self, process: subprocess.Popen[str], log_file: Path, progress: "_Progress") -> None:
+        with process, log_file.open("a", encoding="utf-8", buffering=1) as log:
+            for line in process.stdout or ():
+                log.write(line)
+                with self._lock:
+                    progress.read(line)
 
     def _start(self, run: Run) -> subprocess.Popen[str]:
         cores = max(1, usable_cores() // self._jobs)
@@ -81,7 +87,7 @@ class Runner:
         return subprocess.Popen(
             [sys.executable, "-u", "-m", "nnunet_mmmsca.study.worker", *arguments, *["--npz"] * run.save_probabilities],
             env=defaults | dict(os.environ),
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,  # It closes when this process ends, however that happens, and the worker then stops.
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -96,8 +102,10 @@ class _Progress:
         self._run, self._cost, self._bar = run, cost, bar
         self._under_way = 0
         self._cases = 0
+        self.last_line = ""
 
     def read(self, line: str) -> None:
+        self.last_line = line.strip() or self.last_line
         if match := _EPOCH.search(line):
             epoch = int(match[1])
             if not self._under_way:  # Epochs from before a resume would make this attempt look fast.

@@ -37,7 +37,7 @@ def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> P
         run_study([Path("MICCAI_BraTS2020_TrainingData")], Path("study"), StudyOptions(preset="small"))
     """
     cases = find_cases(sources)
-    device = _choose_device(options.device)
+    device = choose_device(options.device)
     prepare.find_planner(options.planner)
     for name in options.trainers:
         find_trainer(name)
@@ -69,7 +69,7 @@ def demo_source(output: Path) -> Path:
     return source
 
 
-def _choose_device(wanted: str | None) -> str:
+def choose_device(wanted: str | None) -> str:
     available = {"cuda": torch.cuda.is_available(), "cpu": True, "mps": torch.backends.mps.is_available()}
     if wanted and not available[wanted]:
         raise MMSCAError(f"torch {torch.__version__} finds no {wanted} device. Leave out -device, or use -device cpu.")

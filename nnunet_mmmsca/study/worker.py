@@ -4,7 +4,10 @@ These are the steps of `nnUNetv2_train --c`, with two differences: any trainer, 
 schedule in the plans, and a CPU run keeps to its share of the cores.
 """
 
+import os
+import signal
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -31,6 +34,13 @@ def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probab
     trainer.perform_actual_validation(save_probabilities)
 
 
+def _stop_with_the_study() -> None:
+    """Otherwise a rerun could train the same fold beside this process."""
+    os.read(sys.stdin.fileno(), 1)
+    signal.raise_signal(signal.SIGTERM)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_stop_with_the_study, daemon=True).start()
     model, fold, device, threads, *flags = sys.argv[1:]
     train_fold(Path(model), int(fold), device=device, threads=int(threads), save_probabilities="--npz" in flags)
