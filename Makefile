@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu gpu-test gpu-bench-train gpu-bench-train-4-cores
 
 install: $(INSTALLED)
 
@@ -22,3 +22,15 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu-test: gpu
+	$(BIN)/python -m pytest -m gpu
+
+gpu-bench-train: gpu
+	$(BIN)/mmsca bench train -device cuda
+
+gpu-bench-train-4-cores: gpu
+	taskset --cpu-list 0-3 $(BIN)/mmsca bench train -device cuda
+
+gpu: $(INSTALLED)
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA GPU.')"

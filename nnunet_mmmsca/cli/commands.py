@@ -31,6 +31,12 @@ def compare(arguments: Namespace) -> None:
     print(compare(arguments.models, arguments.output, reference=arguments.reference, folds=arguments.folds))
 
 
+def bench(arguments: Namespace) -> None:
+    from nnunet_mmmsca.bench.train import bench_train
+
+    print(bench_train(**{name: value for name, value in vars(arguments).items() if name not in ("run", "subject")}))
+
+
 def doctor(arguments: Namespace) -> None:
     from nnunet_mmmsca.cli.doctor import diagnose
 

@@ -15,6 +15,7 @@ def build_parser() -> ArgumentParser:
         (commands.study, _study, "From downloaded BraTS folders to a cross-validated report. A rerun continues."),
         (commands.convert, _convert, "Write BraTS folders as an nnU-Net dataset in $nnUNet_raw."),
         (commands.compare, _compare, "Report the cross-validation of nnU-Net results folders."),
+        (commands.bench, _bench, "Time us beside the peer on this machine."),
         (commands.doctor, None, "Check that nnU-Net finds our trainers, and say what is wrong."),
     ):
         command = subparsers.add_parser(run.__name__, help=summary, description=summary, allow_abbrev=False)
@@ -70,3 +71,16 @@ def _compare(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the report goes")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: the folds that every model has finished")
     add("--reference", type=Path, metavar="DIR", help="the masks, if moved: labelsTr, gt_segmentations or the download")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    subjects = parser.add_subparsers(title="what to time", dest="subject", required=True, metavar="WHAT")
+    summary = "A trainer beside nnUNetTrainer at its best worker count, loading included."
+    add = subjects.add_parser("train", help=summary, description=summary).add_argument
+    add("-d", dest="dataset_id", type=int, metavar="ID", help="a preprocessed dataset (default: full-size phantoms)")
+    add("-p", dest="plans", default="nnUNetPlans", help="with -d (default: %(default)s)")
+    add("-c", dest="configuration", default="3d_fullres", help="default: %(default)s")
+    add("--preset", choices=PRESETS, help="shrink the plan of the phantoms, as in a study")
+    add("-tr", "--trainers", nargs="+", default=["MMSCATrainer"], metavar="NAME", help="default: MMSCATrainer")
+    add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
+    add("--seconds", type=float, default=15, help="the length of each timing (default: %(default)s)")

@@ -1,0 +1,1 @@
+"""Our speed beside the peer's, on this machine and in one run."""

@@ -1,0 +1,153 @@
+"""`mmsca bench train`: our trainers beside stock `nnUNetTrainer`."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from nnunetv2.paths import nnUNet_preprocessed
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+from nnunet_mmmsca.bench.machine import describe_machine
+from nnunet_mmmsca.bench.train_worker import Job, Timing
+from nnunet_mmmsca.brats.cases import find_cases
+from nnunet_mmmsca.brats.phantoms import write_phantoms
+from nnunet_mmmsca.brats.splits import FOLDS
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_json, write_json
+from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.study import prepare
+from nnunet_mmmsca.study.options import StudyOptions
+from nnunet_mmmsca.study.study import choose_device
+from nnunet_mmmsca.study.workspace import Workspace
+from nnunet_mmmsca.training.engine.arithmetic import has_bfloat16
+from nnunet_mmmsca.training.engine.trainer import EngineTrainer
+from nnunet_mmmsca.training.lookup import find_trainer
+from nnunet_mmmsca.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+PEER = "nnUNetTrainer"
+BRATS_SHAPE = (240, 240, 155)
+
+
+def bench_train(
+    *,
+    trainers: Sequence[str] = ("MMSCATrainer",),
+    dataset_id: int | None = None,
+    plans: str = "nnUNetPlans",
+    configuration: str = "3d_fullres",
+    preset: str | None = None,
+    device: str | None = None,
+    seconds: float = 15,
+) -> str:
+    """Time the trainers and return the result as Markdown. Nothing is written to the user's nnU-Net folders."""
+    if dataset_id is not None and preset:
+        raise MMSCAError("--preset shapes the generated dataset. With -d, choose a configuration with -c.")
+    device = choose_device(device)
+    classes = {name: find_trainer(name) for name in (PEER, *trainers)}
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmsca-bench-")))
+        if dataset_id is None:
+            workspace = Workspace(scratch)
+            stack.enter_context(workspace.claimed())
+            experiment = _generate(workspace, StudyOptions(configuration=configuration, preset=preset))
+        else:
+            experiment = _find(dataset_id, plans, configuration)
+        job = Job(
+            PEER, experiment.plans.dataset_name, experiment.plans.plans_name, experiment.name, device, seconds, []
+        )
+        timings = {
+            name: _run(replace(job, trainer=name, workers=_worker_counts(trainer, device)), scratch)
+            for name, trainer in classes.items()
+        }
+    data = "generated cases of BraTS size" if dataset_id is None else job.dataset
+    return "\n".join([_setting(experiment, data, device), "", *_table(timings, device)])
+
+
+def _generate(workspace: Workspace, options: StudyOptions) -> prepare.Experiment:
+    log.info("Generating %d cases of BraTS size.", FOLDS)
+    write_phantoms(workspace.root / "phantoms", count=FOLDS, shape=BRATS_SHAPE)
+    prepare.convert_once(workspace, find_cases([workspace.root / "phantoms"]), labels="regions")
+    experiment = prepare.plan_once(workspace, options)
+    prepare.preprocess_once(workspace, experiment)
+    return experiment
+
+
+def _find(dataset_id: int, plans: str, configuration: str) -> prepare.Experiment:
+    if not nnUNet_preprocessed.get():
+        raise MMSCAError("nnUNet_preprocessed is not set.")
+    pattern = f"Dataset{dataset_id:03d}_*/{plans}.json"
+    for file in Path(nnUNet_preprocessed).glob(pattern):
+        experiment = prepare.Experiment(PlansManager(read_json(file)), configuration)
+        planned = configuration in experiment.plans.available_configurations
+        if planned and (file.parent / experiment.configuration.data_identifier).is_dir():
+            return experiment
+    raise MMSCAError(f"{nnUNet_preprocessed} has no {pattern} whose configuration {configuration} is preprocessed.")
+
+
+def _worker_counts(trainer: type, device: str) -> list[int]:
+    """Always with nnU-Net's default of 12, which it caps at the host's cores. On a CPU, workers slow the network."""
+    if issubclass(trainer, EngineTrainer):
+        return [0]
+    cores = usable_cores()
+    counts = (0, 1, 12) if device == "cpu" else (max(1, cores - 1), cores, 12)
+    return sorted({min(count, os.cpu_count() or 1) for count in counts})
+
+
+def _run(job: Job, scratch: Path) -> list[Timing]:
+    log.info("Timing %s.", job.trainer)
+    file = scratch / "job.json"
+    write_json(file, asdict(job))
+    done = subprocess.run(
+        [sys.executable, "-m", "nnunet_mmmsca.bench.train_worker", file],
+        env=os.environ | {"nnUNet_results": str(scratch / "results")},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise MMSCAError(f"{job.trainer} failed with exit code {done.returncode}:\n{done.stderr[-2000:]}")
+    return [Timing(**timing) for timing in read_json(file)]
+
+
+def _setting(experiment: prepare.Experiment, data: str, device: str) -> str:
+    configuration = experiment.configuration
+    where = (
+        torch.cuda.get_device_name() if device == "cuda" else f"CPU {'with' if has_bfloat16() else 'without'} bfloat16"
+    )
+    return (
+        f"{experiment.name} on {data}: patch {'×'.join(map(str, configuration.patch_size))}, "
+        f"batch {configuration.batch_size}.\n{where}; {describe_machine('torch', 'nnunetv2')}."
+    )
+
+
+def _epoch(timing: Timing) -> float:
+    full = Schedule()
+    return full.num_iterations_per_epoch * timing.training + full.num_val_iterations_per_epoch * timing.validation
+
+
+def _table(timings: dict[str, list[Timing]], device: str) -> list[str]:
+    best = {name: min(tried, key=_epoch) for name, tried in timings.items()}
+    measures = {
+        "Epoch of 250 + 50 iterations (s)": _epoch,
+        "Training iteration with loading (ms)": lambda timing: 1000 * timing.training,
+        "Step on a resident batch (ms)": lambda timing: 1000 * timing.step,
+    }
+    if device == "cuda":
+        measures["Peak GPU memory (MiB)"] = lambda timing: timing.memory_bytes / 2**20
+    lines = [f"| Measure | {' | '.join(best)} |", "| --- |" + " ---: |" * len(best)]
+    for title, value in measures.items():
+        peer, *ours = map(value, best.values())
+        lines.append(f"| {title} | {' | '.join([f'{peer:,.1f}', *(f'{v:,.1f} ({peer / v:.2f}×)' for v in ours)])} |")
+    tried = ", ".join(f"{_epoch(timing):,.1f} s with {timing.workers}" for timing in timings[PEER])
+    return [
+        *lines,
+        "",
+        f"A ratio is {PEER}'s figure over ours, at its best worker count. Its epoch took {tried} workers.",
+    ]
