@@ -21,11 +21,11 @@ from nnunet_mmmsca.training.schedule import follow_planned_schedule
 def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probabilities: bool) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    if device == "cpu":
-        keep_freed_memory()
     name, plans, configuration = model.name.split("__")
     trainer = get_trainer_from_args(DATASET, configuration, fold, name, plans, True, torch.device(device))
     follow_planned_schedule(trainer)
+    if device == "cpu":
+        keep_freed_memory(trainer.configuration_manager, bytes_per_value=4)
     trained = Path(trainer.output_folder, "checkpoint_final.pth").exists()
     maybe_load_checkpoint(trainer, continue_training=not trained, validation_only=trained)
     if not trained:

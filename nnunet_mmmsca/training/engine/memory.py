@@ -1,23 +1,29 @@
 """Host memory: how much this job may use, and how it is allocated."""
 
 import ctypes
+import math
 import platform
 from pathlib import Path, PurePosixPath
 
 import psutil
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 
 GIB = 2**30
 TRAINER_BYTES = 4 * GIB  # torch, CUDA and the batches under way.
 CPU_CACHE_BYTES = 2 * GIB  # On a CPU the network needs the memory, and reading is a small part of a step.
+VALUES_PER_VOXEL = 1024  # What a CPU step of a full-width network holds for each voxel of its batch.
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def cache_budget(*, on_cpu: bool, ranks: int) -> int:
     """Each rank's bytes for decoded cases: half of what the trainers themselves leave."""
-    usable = min([psutil.virtual_memory().available, *cgroup_limits()])
-    budget = max(0, usable // ranks - TRAINER_BYTES) // 2
+    budget = max(0, usable_bytes() // ranks - TRAINER_BYTES) // 2
     return min(budget, CPU_CACHE_BYTES) if on_cpu else budget
+
+
+def usable_bytes() -> int:
+    return min([psutil.virtual_memory().available, *cgroup_limits()])
 
 
 def host_has_room() -> bool:
@@ -40,9 +46,13 @@ def cgroup_limits(root: Path = Path("/")) -> list[int]:
     return limits
 
 
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, which then zeroes every feature map anew in each CPU step."""
-    if platform.libc_ver()[0] == "glibc":
+def keep_freed_memory(configuration: ConfigurationManager, *, bytes_per_value: int) -> None:
+    """glibc hands large blocks back to the kernel, which then zeroes every feature map anew in each CPU step.
+
+    Kept blocks fragment, so they are kept only where there is room for twice what a step needs.
+    """
+    step = configuration.batch_size * math.prod(configuration.patch_size) * VALUES_PER_VOXEL * bytes_per_value
+    if platform.libc_ver()[0] == "glibc" and 2 * step <= usable_bytes():
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

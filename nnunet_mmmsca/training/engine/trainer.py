@@ -29,7 +29,7 @@ class EngineTrainer(SafeTrainer):
         self._fresh_seed = secrets.randbits(63) if planned is None else planned
         seed_generators(*self._seed_key(0))
         if self.device.type == "cpu":
-            memory.keep_freed_memory()
+            memory.keep_freed_memory(self.configuration_manager, bytes_per_value=2 if arithmetic.has_bfloat16() else 4)
         self.logger.local_logger = _RarelyPlottingLogger()
         self._compiled = self._can_compile()
         super().initialize()
