@@ -6,6 +6,8 @@ import pytest
 from helpers import FOLDERS, snapshot
 from preprocessed import write_preprocessed
 
+from nnunet_mmmsca.brats.phantoms import write_phantom
+
 
 def test_bench_train_prints_ratios_and_leaves_the_users_folders_alone(mmsca, tmp_path, monkeypatch):
     write_preprocessed(tmp_path)
@@ -19,3 +21,10 @@ def test_bench_train_prints_ratios_and_leaves_the_users_folders_alone(mmsca, tmp
     for peer, ours, ratio in rows:
         assert float(peer) / float(ours) == pytest.approx(float(ratio), rel=0.1)
     assert snapshot(tmp_path) == before
+
+
+def test_bench_evaluate_agrees_with_its_peer(mmsca, tmp_path):
+    for folder, seed in (("reference", 0), ("prediction", 1)):
+        write_phantom(tmp_path / folder, "BraTS2021_00000", seed=seed)
+    output = mmsca("bench", "evaluate", tmp_path / "reference", tmp_path / "prediction")
+    assert float(re.search(r"The 3 values of HD95 .* at most (\S+) mm", output)[1]) < 1e-9

@@ -17,6 +17,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from nnunet_mmmsca.bench.machine import describe_machine
 from nnunet_mmmsca.bench.train_worker import Job, Timing
 from nnunet_mmmsca.brats.cases import find_cases
+from nnunet_mmmsca.brats.editions import BRATS_SHAPE
 from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import MMSCAError
@@ -34,7 +35,6 @@ from nnunet_mmmsca.training.schedule import Schedule
 log = logging.getLogger(__name__)
 
 PEER = "nnUNetTrainer"
-BRATS_SHAPE = (240, 240, 155)
 
 
 def bench_train(

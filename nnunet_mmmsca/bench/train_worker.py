@@ -51,7 +51,7 @@ def measure(job: Job) -> list[Timing]:
     loaded, peaks = [], []
     for workers in job.workers:
         os.environ["nnUNet_n_proc_DA"] = str(workers)  # noqa: SIM112
-        training, validation, batch, peak = _with_loaders(trainer, job.seconds)
+        training, validation, batch, peak = _with_loaders(trainer, job.seconds, first=not loaded)
         loaded.append((workers, training, validation))
         peaks.append(peak)
     target = batch["target"]
@@ -64,7 +64,7 @@ def measure(job: Job) -> list[Timing]:
     return [Timing(*times, step, peak) for times, peak in zip(loaded, peaks, strict=True)]
 
 
-def _with_loaders(trainer: Any, seconds: float) -> tuple[float, float, dict[str, Any], int]:
+def _with_loaders(trainer: Any, seconds: float, *, first: bool) -> tuple[float, float, dict[str, Any], int]:
     training, validation = trainer.get_dataloaders()
     device = trainer.device
 
@@ -75,7 +75,8 @@ def _with_loaders(trainer: Any, seconds: float) -> tuple[float, float, dict[str,
         trainer.validation_step(next(validation))
 
     trainer.network.train()
-    train()  # Compiles.
+    if first:
+        train()  # Compiles.
     _mean_seconds(train, device, seconds=seconds, at_most=WARM_UP_ITERATIONS, at_least=1)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -11,7 +11,9 @@ from nnunet_mmmsca.brats.editions import EDITIONS, MASK_SUFFIX, Edition, edition
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 
 _SUFFIXES = sorted({MASK_SUFFIX, *(suffix for edition in EDITIONS for suffix in edition.suffixes)})
-_FILE = re.compile(rf"(?P<case>[^.].*)[-_](?P<suffix>{'|'.join(_SUFFIXES)})\.nii(\.gz)?", re.IGNORECASE)
+FILE_NAME = re.compile(rf"(?P<case>[^.].*)[-_](?P<suffix>{'|'.join(_SUFFIXES)})\.nii(\.gz)?", re.IGNORECASE)
+
+SOURCES_FILE = "sources.json"  # In a converted dataset: the edition, grade and digest of each case.
 
 Candidates = dict[str, list[Path]]  # By suffix.
 
@@ -23,11 +25,11 @@ class Case:
     images: tuple[Path, ...]  # In the order of CHANNELS.
     mask: Path
 
-    @property
-    def grade(self) -> str | None:
-        """Up to 2019 the cases lie in a folder for each grade."""
-        folder = self.mask.absolute().parent.parent.name.upper()
-        return folder if folder in ("HGG", "LGG") else None
+
+def grade_of(mask: Path) -> str | None:
+    """Up to 2019 the cases lie in a folder for each grade."""
+    folder = mask.absolute().parent.parent.name.upper()
+    return folder if folder in ("HGG", "LGG") else None
 
 
 def find_cases(sources: Sequence[Path]) -> list[Case]:
@@ -42,21 +44,12 @@ def find_cases(sources: Sequence[Path]) -> list[Case]:
     return cases
 
 
-def find_masks(source: Path) -> dict[str, tuple[Edition, Path]]:
-    """The mask of each case below `source`, whether or not its images are there."""
-    return {
-        name: (edition, _only(name, MASK_SUFFIX, candidates))
-        for name, candidates in _candidates([source]).items()
-        if MASK_SUFFIX in candidates and (edition := edition_of(name))
-    }
-
-
 def _candidates(sources: Sequence[Path]) -> dict[str, Candidates]:
     found: dict[str, Candidates] = defaultdict(dict)
     for source in sources:
         if not source.is_dir():
             raise MMSCAError(f"{source} is not a folder." if source.exists() else f"{source} does not exist.")
-        matches = [(match, path) for path in _files_below(source) if (match := _FILE.fullmatch(path.name))]
+        matches = [(match, path) for path in files_below(source) if (match := FILE_NAME.fullmatch(path.name))]
         if not matches:
             raise MMSCAError(
                 f"{source} holds no BraTS case: no file below it is named like "
@@ -69,7 +62,7 @@ def _candidates(sources: Sequence[Path]) -> dict[str, Candidates]:
     return found
 
 
-def _files_below(source: Path) -> Iterator[Path]:
+def files_below(source: Path) -> Iterator[Path]:
     """Follows links to folders, each once. A folder that cannot be read is an error, not a case fewer."""
 
     def fail(error: OSError) -> None:

@@ -16,7 +16,7 @@ from nnunetv2.dataset_conversion.generate_dataset_json import generate_dataset_j
 from nnunetv2.paths import nnUNet_raw
 from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
 
-from nnunet_mmmsca.brats.cases import Case, find_cases
+from nnunet_mmmsca.brats.cases import SOURCES_FILE, Case, find_cases, grade_of
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
 from nnunet_mmmsca.brats.phantoms import PHANTOM_MARK
@@ -27,8 +27,6 @@ from nnunet_mmmsca.files import atomic_folder, read_json, write_json
 from nnunet_mmmsca.parallel import map_cases
 
 log = logging.getLogger(__name__)
-
-SOURCES_FILE = "sources.json"
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,10 @@ def write_dataset(cases: Sequence[Case], folder: Path, *, labels: LabelMode) -> 
         pairs = list(zip(cases, converted, strict=True))
         write_json(
             staged / SOURCES_FILE,
-            {c.name: {"edition": c.edition.name, "grade": c.grade, "sha256": done.files_digest} for c, done in pairs},
+            {
+                c.name: {"edition": c.edition.name, "grade": grade_of(c.mask), "sha256": done.files_digest}
+                for c, done in pairs
+            },
         )
         patients = group_by_patient({case.name: done.scan_digest for case, done in pairs})
         if len(patients) >= FOLDS:

@@ -8,6 +8,15 @@ from nnunet_mmmsca.brats.labels import Tissue
 
 CHANNELS = ("T1", "T1ce", "T2", "Flair")  # The names and order in nnU-Net's own BraTS converters.
 MASK_SUFFIX = "seg"
+BRATS_SHAPE = (240, 240, 155)
+
+
+@dataclass(frozen=True)
+class LesionRule:
+    """The official lesion-wise scorer's settings. The defaults are those for glioma."""
+
+    dilations: int = 3
+    ignored_up_to_mm3: float = 50
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,7 @@ class Edition:
     separator: str
     suffixes: tuple[str, ...]  # In the order of CHANNELS.
     labels: Mapping[int, Tissue]
+    lesions: LesionRule = LesionRule()
 
     def file_name(self, case: str, suffix: str) -> str:
         return f"{case}{self.separator}{suffix}.nii.gz"
@@ -34,8 +44,8 @@ EDITIONS = (
     Edition("2021", "BraTS2021_", *_UNTIL_2021),
     Edition("2023-GLI", "BraTS-GLI-", *_FROM_2023),
     Edition("2023-SSA", "BraTS-SSA-", *_FROM_2023),
-    Edition("2023-MEN", "BraTS-MEN-", *_FROM_2023),
-    Edition("2023-MET", "BraTS-MET-", *_FROM_2023),
+    Edition("2023-MEN", "BraTS-MEN-", *_FROM_2023, LesionRule(dilations=1)),
+    Edition("2023-MET", "BraTS-MET-", *_FROM_2023, LesionRule(dilations=1, ignored_up_to_mm3=2)),
 )
 
 

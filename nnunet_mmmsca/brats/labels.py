@@ -23,6 +23,9 @@ REGIONS: Regions = {
     "TC": (Tissue.NECROSIS, Tissue.ENHANCING),
     "ET": (Tissue.ENHANCING,),
 }
+TISSUES: Regions = {"NCR": (Tissue.NECROSIS,), "ED": (Tissue.OEDEMA,)}  # Scored for overlap only.
+BRATS_REGIONS = REGIONS | TISSUES
+
 _REGION_NAMES = {"WT": "whole tumor", "TC": "tumor core", "ET": "enhancing tumor"}
 _TISSUE_NAMES = {Tissue.OEDEMA: "edema", Tissue.NECROSIS: "necrosis", Tissue.ENHANCING: "enhancing tumor"}
 

@@ -1,7 +1,9 @@
 """Each command is one call. Imports wait until here, so that `--help` answers at once."""
 
+import importlib
 from argparse import Namespace
 from dataclasses import fields
+from typing import Any
 
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.study.options import StudyOptions
@@ -25,6 +27,12 @@ def convert(arguments: Namespace) -> None:
     print(convert(arguments.sources, arguments.dataset_id, labels=arguments.labels, name=arguments.name))
 
 
+def evaluate(arguments: Namespace) -> None:
+    from nnunet_mmmsca.scoring.evaluate import evaluate, summarise
+
+    print(summarise(evaluate(**_options(arguments))), arguments.output, sep="\n")
+
+
 def compare(arguments: Namespace) -> None:
     from nnunet_mmmsca.report.compare import compare
 
@@ -32,9 +40,8 @@ def compare(arguments: Namespace) -> None:
 
 
 def bench(arguments: Namespace) -> None:
-    from nnunet_mmmsca.bench.train import bench_train
-
-    print(bench_train(**{name: value for name, value in vars(arguments).items() if name not in ("run", "subject")}))
+    module = importlib.import_module(f"nnunet_mmmsca.bench.{arguments.subject}")
+    print(getattr(module, f"bench_{arguments.subject}")(**_options(arguments)))
 
 
 def doctor(arguments: Namespace) -> None:
@@ -44,3 +51,7 @@ def doctor(arguments: Namespace) -> None:
     print("\n".join(f"{subject:<21}{fact}" for subject, fact in diagnosis.facts.items()), flush=True)
     raise_if_any(diagnosis.problems)
     print("No problems found.")
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name not in ("run", "subject")}

@@ -14,6 +14,7 @@ def build_parser() -> ArgumentParser:
     for run, add_flags, summary in (
         (commands.study, _study, "From downloaded BraTS folders to a cross-validated report. A rerun continues."),
         (commands.convert, _convert, "Write BraTS folders as an nnU-Net dataset in $nnUNet_raw."),
+        (commands.evaluate, _evaluate, "Score predicted masks as the official BraTS scorer does."),
         (commands.compare, _compare, "Report the cross-validation of nnU-Net results folders."),
         (commands.bench, _bench, "Time us beside the peer on this machine."),
         (commands.doctor, None, "Check that nnU-Net finds our trainers, and say what is wrong."),
@@ -65,6 +66,16 @@ def _labels(parser: ArgumentParser) -> None:
     )
 
 
+def _evaluate(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("reference", type=Path, metavar="REFERENCE", help="a BraTS download, a folder of masks, or one mask")
+    add("prediction", type=Path, metavar="PREDICTION", help="a folder of masks, or one mask")
+    add("-o", dest="output", type=Path, required=True, metavar="FILE.csv", help="one row per case and region")
+    for side in ("reference", "prediction"):
+        add(f"--{side}-labels", metavar="SCHEME", help="a BraTS year, nnunet, or a dataset.json (default: found out)")
+    add("--chill", action="store_true", help="score only the cases that have a prediction, such as one fold's")
+
+
 def _compare(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="Trainer__plans__configuration; baseline first")
@@ -84,3 +95,8 @@ def _bench(parser: ArgumentParser) -> None:
     add("-tr", "--trainers", nargs="+", default=["MMSCATrainer"], metavar="NAME", help="default: MMSCATrainer")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
     add("--seconds", type=float, default=15, help="the length of each timing (default: %(default)s)")
+
+    summary = "mmsca evaluate beside the surface-distance package on whole volumes."
+    add = subjects.add_parser("evaluate", help=summary, description=summary).add_argument
+    add("reference", nargs="?", type=Path, metavar="REFERENCE", help="default: generated masks of BraTS size")
+    add("prediction", nargs="?", type=Path, metavar="PREDICTION")

@@ -1,1 +1,1 @@
-"""Scores of cross-validated models, and paired statistics."""
+"""Metrics and paired statistics. Arrays and tables in, tables out."""

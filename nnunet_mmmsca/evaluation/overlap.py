@@ -1,30 +1,30 @@
-"""Overlap of two label maps."""
-
-from __future__ import annotations
+"""Measures of overlap, from voxel counts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Overlap:
-    """Voxel counts for one region."""
+def overlap_scores(reference: np.ndarray, prediction: np.ndarray, *, voxels: int) -> dict[str, float]:
+    """`voxels` counts the whole volume, of which the masks may be a crop.
 
-    reference: int
-    predicted: int
-    both: int
+    As in BraTS, a region that is absent from both masks scores 1, and one that is absent from only one scores 0.
+    """
+    true, predicted, both = (int(np.count_nonzero(mask)) for mask in (reference, prediction, reference & prediction))
+    either = true + predicted - both
 
-    @classmethod
-    def of(cls, reference: np.ndarray, prediction: np.ndarray) -> Overlap:
-        return cls(*(int(np.count_nonzero(mask)) for mask in (reference, prediction, reference & prediction)))
+    def ratio(part: int, whole: int) -> float:
+        return part / whole if whole else float(not either)
 
-    @property
-    def dice(self) -> float:
-        """As in BraTS, 1 when the region is rightly predicted to be absent."""
-        total = self.reference + self.predicted
-        return 2 * self.both / total if total else 1.0
+    return {
+        "dice": ratio(2 * both, true + predicted),
+        "iou": ratio(both, either),
+        "precision": ratio(both, predicted),
+        "sensitivity": ratio(both, true),
+        "specificity": (voxels - either) / (voxels - true) if voxels > true else 1.0,
+        "reference_voxels": true,
+        "predicted_voxels": predicted,
+    }
 
 
 def region_mask(labels: np.ndarray, values: Sequence[int]) -> np.ndarray:
@@ -32,3 +32,10 @@ def region_mask(labels: np.ndarray, values: Sequence[int]) -> np.ndarray:
     for value in values:  # For a few values this is several times as fast as np.isin.
         mask |= labels == int(value)
     return mask
+
+
+def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
+    """The smallest box around a 3D mask, or one voxel if the mask is empty."""
+    plane = np.asarray(mask.any(axis=0))
+    found = [np.flatnonzero(line) for line in (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))]
+    return tuple(slice(where[0], where[-1] + 1) if len(where) else slice(0, 1) for where in found)

@@ -1,0 +1,69 @@
+"""The lesion-wise scores of BraTS 2023."""
+
+import math
+
+import cc3d
+import numpy as np
+from scipy.ndimage import find_objects
+
+from nnunet_mmmsca.brats.editions import LesionRule
+from nnunet_mmmsca.evaluation.overlap import bounding_box, overlap_scores
+from nnunet_mmmsca.evaluation.surface import MISSED_HD95_MM, Spacing, surface_scores
+
+
+def lesion_scores(
+    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule
+) -> dict[str, float]:
+    """Each reference lesion is scored against every predicted component that touches its dilated mask.
+
+    A lesion that is too small is left out with whatever matched it. Any other component is a false lesion.
+    """
+    zones = cc3d.connected_components(dilate(reference, rule.dilations), connectivity=26)
+    components, count = cc3d.connected_components(prediction, connectivity=26, return_N=True)
+    matched, found, dice, hd95 = np.zeros(count + 1, bool), 0, [], []
+    boxes = find_objects(components)
+    for number, zone_box in enumerate(find_objects(zones), start=1):
+        zone = zones[zone_box] == number
+        touching = np.unique(components[zone_box][zone & prediction[zone_box]])
+        matched[touching] = True
+        if np.count_nonzero(zone & reference[zone_box]) * math.prod(spacing) <= rule.ignored_up_to_mm3:
+            continue
+        box = _around([zone_box, *(boxes[each - 1] for each in touching)])
+        lesion = (zones[box] == number) & reference[box]
+        match = np.isin(np.arange(count + 1), touching)[components[box]]
+        found += len(touching) > 0
+        dice.append(overlap_scores(lesion, match, voxels=lesion.size)["dice"])
+        hd95.append(surface_scores(lesion, match, spacing).hd95)
+    false = int(count - matched.sum())
+    total = len(dice) + false
+    return {
+        "lesion_dice": sum(dice) / total if total else 1.0,
+        "lesion_hd95": (sum(hd95) + false * MISSED_HD95_MM) / total if total else 0.0,
+        "lesions_found": found,
+        "lesions_missed": len(dice) - found,
+        "lesions_false": false,
+    }
+
+
+def dilate(mask: np.ndarray, times: int) -> np.ndarray:
+    """By the 18-neighbourhood: a 3 × 3 square in each of the three planes. Shifts are far faster than SciPy."""
+    box = tuple(slice(max(0, side.start - times), side.stop + times) for side in bounding_box(mask))
+    grown = mask[box]
+    for _ in range(times):
+        along_x = _spread(grown, 0)
+        grown = _spread(along_x, 1) | _spread(along_x | _spread(grown, 1), 2)
+    result = np.zeros_like(mask)
+    result[box] = grown
+    return result
+
+
+def _spread(mask: np.ndarray, axis: int) -> np.ndarray:
+    result = mask.copy()
+    source, target = mask.swapaxes(0, axis), result.swapaxes(0, axis)
+    target[1:] |= source[:-1]
+    target[:-1] |= source[1:]
+    return result
+
+
+def _around(boxes: list[tuple[slice, ...]]) -> tuple[slice, ...]:
+    return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))

@@ -1,0 +1,1 @@
+"""Scoring mask files: pairing them, knowing their labels, and remembering what has been scored."""
