@@ -46,5 +46,8 @@ def write_model(root, trainer, predicted=None, *, folds=None, reference=None, la
         "configurations": {"3d_fullres": {"patch_size": [128] * 3, "spacing": [1.0] * 3}},
     }
     (model / "plans.json").write_text(json.dumps(plans))
-    (model / "dataset.json").write_text(json.dumps({"labels": labels, "file_ending": ".nii.gz"}))
+    dataset = {"labels": labels, "file_ending": ".nii.gz", "channel_names": dict.fromkeys("0123", "MR")}
+    if any(isinstance(values, list) for values in labels.values()):
+        dataset["regions_class_order"] = [1, 2, 3]
+    (model / "dataset.json").write_text(json.dumps(dataset))
     return model

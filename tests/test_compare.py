@@ -1,11 +1,16 @@
+import json
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from results_folders import CASES, REGION_LABELS, mask, save, write_model
+from helpers import architecture
+from results_folders import CASES, mask, save, write_model
 
-from nnunet_mmmsca.evaluation.paired import paired_difference
+from nnunet_mmmsca.report.comparison import gather
+from nnunet_mmmsca.report.history import read_history
+from nnunet_mmmsca.report.models import read_models
+from nnunet_mmmsca.scoring.cache import Cache
 
 WORSE = mask(oedema=20, enhancing=10)
 WORSE_DICE = {"WT": 2 * 40 / 110, "TC": 2 * 20 / 50, "ET": 2 * 10 / 30}
@@ -16,7 +21,7 @@ def compare(mmsca, tmp_path):
     def call(*arguments, fails=False):
         output = mmsca("compare", *arguments, "-o", tmp_path / "report", fails=fails)
         if fails:
-            assert not (tmp_path / "report").exists()
+            assert not (tmp_path / "report" / "cases.csv").exists()
             return output
         assert output.strip() == str(tmp_path / "report" / "report.html")
         return pd.read_csv(tmp_path / "report" / "cases.csv"), (tmp_path / "report" / "report.md").read_text()
@@ -25,17 +30,24 @@ def compare(mmsca, tmp_path):
 
 
 def mean_dice(cases):
-    return cases.groupby("region")["dice"].mean().to_dict()
+    return cases[~cases["region"].isin(["NCR", "ED"])].groupby("region")["dice"].mean().to_dict()
+
+
+def scores_of(*models, reference=None):
+    """What cases.csv would hold, without the time that drawing takes."""
+    return gather(models, Cache({}), reference=reference, folds=None).scores
 
 
 def test_dice_per_case_fold_and_overall_with_the_paired_difference(compare, tmp_path):
     cases, report = compare(write_model(tmp_path, "nnUNetTrainer"), write_model(tmp_path, "MMSCATrainer", WORSE))
-    assert len(cases) == 2 * 4 * 3
+    assert len(cases) == 2 * 4 * 5
     assert cases.groupby("case")["fold"].first().tolist() == [0, 0, 1, 1]
     assert mean_dice(cases[cases["model"] == "MMSCATrainer"]) == pytest.approx(WORSE_DICE)
     assert "| nnUNetTrainer | 1.000 | 1.000 | 1.000 | 1.000 |" in report
     assert "| 1 | MMSCATrainer | 2 | 0.727 | 0.800 | 0.667 | 0.731 |" in report
-    assert "-26.9 (-26.9 to -26.9)" in report
+    assert "is −26.87 points. There are too few patients" in report
+    assert "| nnUNetTrainer | 1.00 | 1.33 |" in report  # TC and ET are too small to be lesions, and so tie.
+    assert "| MMSCATrainer | 2.00 | 1.67 |" in report
     assert "synthetic" not in report and "short" not in report
 
 
@@ -47,14 +59,14 @@ def test_dice_per_case_fold_and_overall_with_the_paired_difference(compare, tmp_
         {"background": 0, "whole_tumor": [1, 2, 3], "tumor_core": [2, 3], "enhancing_tumor": 3},
     ],
 )
-def test_regions_are_found_under_any_usual_label_names(compare, tmp_path, labels):
-    cases, _ = compare(write_model(tmp_path, "A", WORSE, labels=labels))
+def test_regions_are_found_under_any_usual_label_names(tmp_path, labels):
+    cases = scores_of(write_model(tmp_path, "A", WORSE, labels=labels))
     assert mean_dice(cases) == pytest.approx(WORSE_DICE)
 
 
-def test_classes_are_read_by_name_not_by_number(compare, tmp_path):
+def test_classes_are_read_by_name_not_by_number(tmp_path):
     labels = {"background": 0, "NCR": 1, "ED": 2, "ET": 3}
-    cases, _ = compare(write_model(tmp_path, "A", WORSE, labels=labels))
+    cases = scores_of(write_model(tmp_path, "A", WORSE, labels=labels))
     assert mean_dice(cases)["TC"] == pytest.approx(2 * 30 / 90)
 
 
@@ -66,8 +78,8 @@ def test_another_dataset_is_scored_by_its_own_labels_outside_the_ignored_ones(co
 
 
 @pytest.mark.parametrize(("predicted", "dice"), [(0, 1), (1, 0)])
-def test_a_case_without_enhancing_tumour_still_counts(compare, tmp_path, predicted, dice):
-    cases, _ = compare(write_model(tmp_path, "A", mask(enhancing=predicted), reference=mask(enhancing=0)))
+def test_a_case_without_enhancing_tumour_still_counts(tmp_path, predicted, dice):
+    cases = scores_of(write_model(tmp_path, "A", mask(enhancing=predicted), reference=mask(enhancing=0)))
     assert cases[cases["region"] == "ET"]["dice"].tolist() == [dice] * 4
 
 
@@ -75,14 +87,18 @@ def test_moved_masks_are_asked_for_and_then_used(compare, tmp_path):
     model = write_model(tmp_path, "A", WORSE)
     moved = shutil.move(next(tmp_path.rglob("gt_segmentations")), tmp_path / "moved")
     assert "--reference" in compare(model, fails=True)
-    assert mean_dice(compare(model, "--reference", moved)[0]) == pytest.approx(WORSE_DICE)
+    assert mean_dice(scores_of(model, reference=moved)) == pytest.approx(WORSE_DICE)
 
 
 def test_the_download_serves_as_the_reference_in_its_own_labels(compare, tmp_path):
     for case in CASES:
-        save(tmp_path / "download" / case / f"{case}_seg.nii.gz", np.array([0, 2, 1, 4], np.uint8)[mask()])
-    cases, _ = compare(write_model(tmp_path, "A", WORSE), "--reference", tmp_path / "download")
+        save(
+            tmp_path / "download" / ("HGG" if case < CASES[3] else "LGG") / case / f"{case}_seg.nii.gz",
+            np.array([0, 2, 1, 4], np.uint8)[mask()],
+        )
+    cases, report = compare(write_model(tmp_path, "A", WORSE), "--reference", tmp_path / "download")
     assert mean_dice(cases) == pytest.approx(WORSE_DICE)
+    assert all(row in report for row in ("| HGG | A | 3 |", "| LGG | A | 1 |", "| 2021 | A | 4 |"))
 
 
 def test_a_reference_with_necrosis_and_oedema_swapped_is_refused(compare, tmp_path):
@@ -110,23 +126,46 @@ def test_a_missing_prediction_or_wrong_folder_is_named(compare, tmp_path):
     assert f"{CASES[3]}.nii.gz is missing" in compare(model, fails=True)
 
 
-def test_models_of_one_trainer_get_different_names(compare, tmp_path):
-    cases, _ = compare(write_model(tmp_path / "old", "A"), write_model(tmp_path / "new", "A", labels=REGION_LABELS))
+def test_models_of_one_trainer_get_different_names(tmp_path):
+    cases = scores_of(write_model(tmp_path / "old", "A"), write_model(tmp_path / "new", "A"))
     assert [name.split("/")[0] for name in cases["model"].unique()] == ["old", "new"]
 
 
-def test_users_text_stays_text(compare, tmp_path):
-    cases, report = compare(write_model(tmp_path, "<i>A", folds={0: ["<b>x", "=1+1", "a|b&c"]}))
-    page = (tmp_path / "report" / "report.html").read_text()
-    assert "&lt;b&gt;x" in page and "<b>x" not in page and "<i>A" not in page
-    assert r"| \<b\>x |" in report and r"| a\|b\&c |" in report
-    assert set(cases["case"]) == {"<b>x", "'=1+1", "a|b&c"}
+def test_a_model_against_itself_shows_no_difference_and_a_worse_one_is_called_worse(compare, tmp_path):
+    folds = {0: [f"case{number}" for number in range(8)]}
+    model = write_model(tmp_path, "A", folds=folds)
+    _, report = compare(model, model, write_model(tmp_path, "B", WORSE, folds=folds))
+    assert report.split("\n\n")[1].startswith("**A (2) is equivalent to A")
+    assert "+0.00 (+0.00 to +0.00)" in report and "| A (2) | WT | +0.00 (+0.00 to +0.00) | 1.000 |" in report
+    assert "**B is worse than A.**" in report and "widened to 97.5%" in report
 
 
-def test_a_patients_second_scan_does_not_narrow_the_interval():
-    differences = pd.Series(np.random.default_rng(0).normal(0.02, 0.05, 40))
-    patients = pd.Series(range(40))
-    once = paired_difference(differences, patients)
-    twice = paired_difference(*(pd.concat([each] * 2, ignore_index=True) for each in (differences, patients)))
-    assert vars(twice) == pytest.approx(vars(once))
-    assert once.high - once.low == pytest.approx(2 * 1.96 * differences.sem(), rel=0.1)
+def test_a_resumed_log_replaces_the_epochs_that_were_trained_again(tmp_path):
+    model = write_model(tmp_path, "A")
+
+    def write_log(name, day, epochs, dice):
+        lines = (
+            "Epoch {}",
+            "train_loss -0.5",
+            f"Pseudo dice [np.float32({dice}), np.float32(nan)]",
+            "Epoch time: 1800.0 s",
+        )
+        text = "".join(f"2027-{day} 10:00:0{epoch}.5: {line.format(epoch)} \n" for epoch in epochs for line in lines)
+        (model / "fold_0" / f"training_log_2027_{name}.txt").write_text(text)
+
+    write_log("9_30", "09-30", range(4), 0.25)
+    write_log("10_1", "10-01", range(2, 3), 0.75)
+    history = read_history(read_models([model])[0], [0])
+    assert history[["epoch", "dice", "hours"]].to_numpy().tolist() == [[1, 0.25, 0.5], [2, 0.25, 1], [3, 0.75, 1.5]]
+
+
+@pytest.mark.parametrize(
+    ("change", "counted"), [({}, True), ({"network_class_name": "torch.nn.modules.module.warnings.warn"}, False)]
+)
+def test_size_comes_from_the_plans_unless_they_name_other_code(tmp_path, change, counted):
+    model = write_model(tmp_path, "nnUNetTrainer")
+    plans = json.loads((model / "plans.json").read_text())
+    plans["configurations"]["3d_fullres"]["architecture"] = architecture(widths=(32, 64, 128, 256, 320, 320)) | change
+    (model / "plans.json").write_text(json.dumps(plans))
+    size = gather([model], Cache({}), reference=None, folds=None).sizes["nnUNetTrainer"]
+    assert size == (pytest.approx((31.2e6, 965e9), rel=0.01) if counted else None)

@@ -128,3 +128,13 @@ def test_the_small_preset_shrinks_a_full_size_plan_without_touching_its_data():
 def test_different_settings_get_different_folders():
     names = [configuration_name("2d", preset=p, epochs=e) for p in (None, "small", "tiny") for e in (None, 1, 10)]
     assert len(set(names)) == len(names) and names[0] == "2d"
+
+
+def test_the_report_of_a_study_has_its_logs_probabilities_and_scans(finished_study):
+    report = finished_study / "report"
+    assert {"learning_curves", "precision_recall_by_epoch", "precision_recall", "overlays"} < {
+        figure.stem for figure in (report / "figures").glob("*.pdf")
+    }
+    assert "scans were not found" not in (report / "report.html").read_text()
+    entropy = pd.read_csv(report / "cases.csv").query("model != 'Ensemble'")["cross_entropy"]
+    assert entropy.between(0, 0.2).all()

@@ -1,15 +1,30 @@
-"""From results folders to `report.html`, `report.md` and `cases.csv`."""
+"""From results folders to the report's files."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
-from nnunet_mmmsca.files import write_text
-from nnunet_mmmsca.report import escaping
-from nnunet_mmmsca.report.content import build_report
-from nnunet_mmmsca.report.models import read_models, shared_folds
-from nnunet_mmmsca.report.scoring import score_models
+from nnunet_mmmsca import escaping
+from nnunet_mmmsca.files import write_bytes, write_text
+from nnunet_mmmsca.report import drawing, figures, summary, tables
+from nnunet_mmmsca.report.comparison import Comparison, gather
+from nnunet_mmmsca.report.drawing import Picture
+from nnunet_mmmsca.report.overlays import overlays
+from nnunet_mmmsca.report.tables import Table
+from nnunet_mmmsca.scoring.cache import cache_beside
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    verdicts: Sequence[summary.Verdict]
+    method: str
+    scope: str
+    cautions: Sequence[str]
+    sections: Sequence[Table | Picture]
+    cases: Table
 
 
 def compare(
@@ -20,10 +35,60 @@ def compare(
     Example:
         compare([Path("nnUNetTrainer__nnUNetPlans__2d"), Path("MMSCATrainer__nnUNetPlans__2d")], Path("report"))
     """
-    models = read_models(folders)
-    folds = shared_folds(models, folds)
-    scores = score_models(models, folds, reference=reference)
-    report = build_report(models, folds, scores)
+    with cache_beside(output / "cases.csv") as cache:
+        comparison = gather(folders, cache, reference=reference, folds=folds)
+    report = _build(comparison)
+    write_text(output / "cases.csv", escaping.to_csv(comparison.scores))
+    _write_figures([section for section in report.sections if isinstance(section, Picture)], output / "figures")
+    templates = _templates()
+    for name in ("tables.tex", "report.md", "report.html"):
+        write_text(output / name, templates.get_template(name).render(report=report))
+    return output / "report.html"
+
+
+def _build(comparison: Comparison) -> Report:
+    with drawing.style():
+        sections = [
+            tables.differences(comparison),
+            figures.paired_differences(comparison),
+            tables.dice(comparison),
+            figures.dice_distribution(comparison),
+            tables.hd95(comparison),
+            figures.hd95_distribution(comparison),
+            tables.lesions(comparison),
+            tables.overlap(comparison),
+            tables.whole_case(comparison),
+            *(tables.by_group(comparison, column) for column in ("fold", "grade", "edition")),
+            figures.dice_against_size(comparison),
+            overlays(comparison),
+            figures.learning_curves(comparison),
+            figures.precision_and_recall_by_epoch(comparison),
+            figures.precision_recall_curves(comparison),
+            tables.costs(comparison),
+            tables.settings(comparison),
+        ]
+    return Report(
+        title=f"Cross-validation on {comparison.models[0].plans['dataset_name']}",
+        verdicts=summary.verdicts(comparison),
+        method=summary.method(comparison),
+        scope=summary.scope(comparison),
+        cautions=summary.cautions(comparison),
+        sections=[each for each in sections if isinstance(each, Picture) or (isinstance(each, Table) and each.rows)],
+        cases=tables.per_case(comparison),
+    )
+
+
+def _write_figures(pictures: Sequence[Picture], folder: Path) -> None:
+    """An earlier report's figure that this one lacks would pass for this one's, so it goes."""
+    folder.mkdir(exist_ok=True)
+    for kind in ("svg", "pdf"):
+        for name in figures.OPTIONAL:
+            (folder / f"{name}.{kind}").unlink(missing_ok=True)
+        for picture in pictures:
+            write_bytes(folder / f"{picture.name}.{kind}", getattr(picture, kind))
+
+
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("nnunet_mmmsca.report"),
         autoescape=jinja2.select_autoescape(),
@@ -31,9 +96,6 @@ def compare(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["md"] = escaping.markdown
-    output.mkdir(parents=True, exist_ok=True)
-    write_text(output / "cases.csv", escaping.to_csv(scores))
-    for name in ("report.md", "report.html"):
-        write_text(output / name, templates.get_template(name).render(report=report))
-    return output / "report.html"
+    templates.filters |= {"md": escaping.markdown, "tex": escaping.latex}
+    templates.tests["table"] = lambda section: isinstance(section, Table)
+    return templates

@@ -50,10 +50,18 @@ class Model:
             name = configuration.get("inherits_from")
         return None
 
+    def records(self, folds: Sequence[int]) -> list[dict[str, str]]:
+        """Each fold's `debug.json`, in which the trainer notes its attributes and hardware."""
+        return [read_json(path) for fold in folds if (path := self.folder / f"fold_{fold}" / "debug.json").exists()]
+
     def schedules(self, folds: Sequence[int]) -> set[Schedule]:
         """What the folds really ran, which the plans do not say for trainers that ignore them."""
-        records = [read_json(path) for fold in folds if (path := self.folder / f"fold_{fold}" / "debug.json").exists()]
-        return {Schedule(**{key: int(record[key]) for key in vars(Schedule())}) for record in records}
+        return {Schedule(**{key: int(record[key]) for key in vars(Schedule())}) for record in self.records(folds)}
+
+    def sibling(self, name: str) -> list[Path]:
+        """Where the dataset's folder in `nnUNet_raw` or `nnUNet_preprocessed` may be: beside the results, or as set."""
+        roots = [self.folder.parent.parent.parent / name, os.environ.get(name)]
+        return [Path(root, self.plans["dataset_name"]) for root in roots if root]
 
 
 def read_models(folders: Sequence[Path]) -> list[Model]:
@@ -61,8 +69,6 @@ def read_models(folders: Sequence[Path]) -> list[Model]:
     folders = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (a link keeps its own name)
     if not folders:
         raise MMSCAError("Name at least one results folder.")
-    if len({folder.resolve() for folder in folders}) < len(folders):
-        raise MMSCAError("The same results folder is named twice.")
     models = [_read_model(name, folder) for name, folder in zip(_names(folders), folders, strict=True)]
     if models[0].is_ensemble:
         raise MMSCAError(f"{models[0].folder} is an ensemble and records no folds. Name a trained model first.")
@@ -70,11 +76,12 @@ def read_models(folders: Sequence[Path]) -> list[Model]:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    names = ["Ensemble" if f.name.startswith("ensemble___") else f.name.partition("__")[0] for f in folders]
+    names = {f: "Ensemble" if f.name.startswith("ensemble___") else f.name.partition("__")[0] for f in folders}
     for depth in range(1, max(len(folder.parts) for folder in folders) + 1):
-        uses = Counter(names)
-        names = [n if uses[n] == 1 else Path(*f.parts[-depth:]).as_posix() for n, f in zip(names, folders, strict=True)]
-    return names
+        uses = Counter(names.values())
+        names = {f: name if uses[name] == 1 else Path(*f.parts[-depth:]).as_posix() for f, name in names.items()}
+    repeats = [folders[:index].count(folder) for index, folder in enumerate(folders)]
+    return [names[folder] + (f" ({n + 1})" if n else "") for folder, n in zip(folders, repeats, strict=True)]
 
 
 def _read_model(name: str, folder: Path) -> Model:

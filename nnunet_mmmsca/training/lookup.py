@@ -3,6 +3,7 @@
 import io
 import warnings
 from contextlib import redirect_stdout
+from typing import Any
 
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
@@ -10,7 +11,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training import trainers
 
 
-def find_trainer(name: str) -> type:
+def find_trainer(name: str) -> Any:
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # From other trainers, which the search imports.

@@ -93,6 +93,14 @@ class SafeTrainer(nnUNetTrainer):
                 raise
             yield batch
 
+    def on_validation_epoch_end(self, val_outputs: list[dict[str, Any]]) -> None:
+        """Also logs what the report draws over the epochs. Under DDP these are of the first rank's patches."""
+        super().on_validation_epoch_end(val_outputs)
+        hits, false, missed = (np.sum([out[f"{key}_hard"] for out in val_outputs], 0) for key in ("tp", "fp", "fn"))
+        with np.errstate(invalid="ignore"):
+            for name, errors in (("precision", false), ("recall", missed)):
+                self.print_to_log_file(f"Pseudo {name}", [round(float(value), 4) for value in hits / (hits + errors)])
+
     def _exit_if(self, number: int) -> None:
         if number:
             self.print_to_log_file(f"Stopped by {signal.Signals(number).name}. --c continues from the last checkpoint.")

@@ -1,0 +1,114 @@
+"""Everything that a report is made from."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import pandas as pd
+
+from nnunet_mmmsca.brats.labels import TISSUES
+from nnunet_mmmsca.brats.masks import Mask
+from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.evaluation.paired import Difference, paired_difference
+from nnunet_mmmsca.report.history import read_history
+from nnunet_mmmsca.report.models import Model, Prediction, read_models, shared_folds
+from nnunet_mmmsca.report.references import describe_cases, find_references, require_same_references
+from nnunet_mmmsca.scoring.cache import Cache
+from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
+
+log = logging.getLogger(__name__)
+
+MEAN = "Mean"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Dictionaries are by model name, the baseline first."""
+
+    models: Sequence[Model]
+    folds: Sequence[int]
+    cases: pd.DataFrame  # By case: fold, patient, edition, grade.
+    pairs: dict[str, dict[str, Pair]]
+    scores: pd.DataFrame  # What cases.csv holds.
+    curves: dict[str, pd.DataFrame]
+    histories: dict[str, pd.DataFrame]
+    sizes: dict[str, Sequence[int] | None]
+
+    @property
+    def names(self) -> list[str]:
+        return [model.name for model in self.models]
+
+    @cached_property
+    def regions(self) -> list[str]:
+        """WT, TC and ET, or another dataset's own labels."""
+        return [region for region in self.scores["region"].unique() if region not in TISSUES]
+
+    def by_case(self, name: str, measure: str) -> pd.DataFrame:
+        """One row per case, in the order of `cases`, with a column for each region and one for their mean."""
+        own = self.scores[self.scores["model"] == name]
+        wide = own.pivot(index="case", columns="region", values=measure).loc[self.cases.index, self.regions]
+        return pd.concat([wide, wide.mean(axis=1).rename(MEAN)], axis=1)
+
+    @cached_property
+    def gains(self) -> dict[str, pd.DataFrame]:
+        """Each other model's Dice minus the baseline's, case by case."""
+        baseline, *others = self.names
+        return {name: self.by_case(name, "dice") - self.by_case(baseline, "dice") for name in others}
+
+    @cached_property
+    def differences(self) -> dict[str, list[Difference]]:
+        """For each region, and last for their mean."""
+        interval = partial(paired_difference, patients=self.cases["patient"], comparisons=len(self.gains))
+        return {name: [interval(column) for _, column in gains.items()] for name, gains in self.gains.items()}
+
+
+def gather(folders: Sequence[Path], cache: Cache, *, reference: Path | None, folds: Sequence[int] | None) -> Comparison:
+    models = read_models(folders)
+    baseline, folds = models[0], shared_folds(models, folds)
+    references = find_references(baseline, _predictions(baseline, folds), reference)
+    fold_of = {case: fold for fold in folds for case in baseline.folds[fold]}
+    pairs, tables, curves = {}, [], {}
+    for model in models:
+        predictions, scheme = _predictions(model, folds), Scheme.of_dataset(model.dataset)
+        pairs[model.name] = {
+            case: Pair(case, references[case], Mask(p.path, scheme)) for case, p in predictions.items()
+        }
+        scores = score_pairs(list(pairs[model.name].values()), cache, title=f"Scoring {model.name}")
+        require_same_references(model, predictions, scores.cases, references)
+        keys = pd.DataFrame({"model": model.name, "fold": scores.cases["case"].map(fold_of)})
+        tables.append(pd.concat([keys, scores.cases], axis=1))
+        if scores.curves is not None:
+            curves[model.name] = scores.curves
+    return Comparison(
+        models,
+        folds,
+        cases=describe_cases(baseline, references).assign(fold=pd.Series(fold_of)),
+        pairs=pairs,
+        scores=pd.concat(tables, ignore_index=True),
+        curves=curves,
+        histories={model.name: read_history(model, folds) for model in models},
+        sizes={model.name: _size(model, cache) for model in models},
+    )
+
+
+def _predictions(model: Model, folds: Sequence[int]) -> dict[str, Prediction]:
+    return dict(sorted(item for fold in folds for item in model.folds[fold].items()))
+
+
+def _size(model: Model, cache: Cache) -> Sequence[int] | None:
+    if model.is_ensemble or model.setting("patch_size") is None:
+        return None
+    trainer, *_, configuration = model.folder.name.split("__")
+
+    def count() -> tuple[int, int]:
+        from nnunet_mmmsca.training.size import network_size  # Importing torch takes longer than a cached report.
+
+        return network_size(trainer, model.plans, configuration, model.dataset)
+
+    try:
+        return cache.get((model.folder.name, model.plans, model.dataset), count)
+    except Exception as error:  # Other people's trainers can fail in any way, and the scores do not depend on this.
+        log.warning("The size of %s is left out: %s", model.name, error)
+        return None

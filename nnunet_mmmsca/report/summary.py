@@ -1,0 +1,93 @@
+"""What a reader sees first: the verdicts, what they rest on, and what limits them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnunet_mmmsca.evaluation.paired import Difference
+from nnunet_mmmsca.report.comparison import Comparison
+from nnunet_mmmsca.training.schedule import Schedule
+
+_HEADLINES = {
+    "better": "{model} is better than {baseline}.",
+    "worse": "{model} is worse than {baseline}.",
+    "equivalent": "{model} is equivalent to {baseline}, within half a Dice point.",
+    "undecided": "{model} against {baseline} is undecided.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    headline: str
+    evidence: str
+
+
+def verdicts(comparison: Comparison) -> list[Verdict]:
+    result = []
+    for name, (*_, difference) in comparison.differences.items():
+        evidence = f"The difference in mean Dice ({', '.join(comparison.regions)}) is {points(difference, ' points')}."
+        if math.isnan(difference.low):
+            evidence += " There are too few patients for an interval."
+        elif difference.verdict == "undecided":
+            evidence += " That rules out neither a tie nor a gap of more than half a point."
+        headline = _HEADLINES[difference.verdict].format(model=name, baseline=comparison.names[0])
+        result.append(Verdict(difference.verdict, headline, evidence))
+    return result
+
+
+def method(comparison: Comparison) -> str:
+    if not (count := len(comparison.gains)):
+        return ""
+    widened = f", widened to {100 - 5 / count:.3g}% because {count} models are compared with the baseline" * (count > 1)
+    return (
+        f"A point is 0.01 Dice. In brackets is the paired 95% bootstrap interval over patients{widened}; it alone "
+        "decides the verdict. With one run per fold, the variance between seeds is not measured."
+    )
+
+
+def scope(comparison: Comparison) -> str:
+    baseline, cases = comparison.models[0], comparison.cases
+    patients = cases["patient"].nunique()
+    scans = f"{len(cases)} scans of " if len(cases) > patients else ""
+    return (
+        f"{scans}{patients} {'phantoms' if baseline.dataset.get('synthetic') else 'patients'} at "
+        f"{sizes(baseline.plans['original_median_spacing_after_transp'])} mm, in {_folds(comparison.folds)}. "
+        "Each was segmented by the one fold that did not train on it."
+    )
+
+
+def cautions(comparison: Comparison) -> list[str]:
+    models, folds, result = comparison.models, comparison.folds, []
+    if any(model.dataset.get("synthetic") for model in models):
+        result.append("The data is synthetic. These scores show that the pipeline runs, and nothing about real scans.")
+    if missing := sorted({*range(5), *(fold for model in models for fold in model.folds)} - set(folds)):
+        unfinished = [model.name for model in models if not model.folds.keys() >= set(missing)]
+        reason = f" Unfinished: {', '.join(unfinished)}." if unfinished else ""
+        result.append(f"This cross-validation is incomplete: it leaves out {_folds(missing)}.{reason}")
+    steps = sorted({schedule.steps for model in models for schedule in model.schedules(folds)})
+    if len(steps) > 1:
+        result.append(f"The schedules are unequal, from {steps[0]:,} to {steps[-1]:,} training steps.")
+    if steps and steps[-1] < Schedule().steps:
+        result.append(
+            f"The schedule is short: {steps[-1]:,} training steps, where nnU-Net's own has {Schedule().steps:,}. "
+            "Fully trained models may rank differently."
+        )
+    return result
+
+
+def points(difference: Difference, unit: str = "") -> str:
+    interval = f" ({signed(difference.low)} to {signed(difference.high)})"
+    return signed(difference.mean) + unit + ("" if math.isnan(difference.low) else interval)
+
+
+def signed(dice: float) -> str:
+    return f"{100 * dice:+.2f}".replace("-", "−")
+
+
+def sizes(values: Sequence[float]) -> str:
+    return " × ".join(f"{round(value, 2):g}" for value in values)
+
+
+def _folds(folds: Sequence[int]) -> str:
+    return f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))}"

@@ -1,0 +1,194 @@
+"""The report's tables, as text. The templates only lay them out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from nnunet_mmmsca.evaluation.paired import holm, mean_ranks, wilcoxon
+from nnunet_mmmsca.report.comparison import MEAN, Comparison
+from nnunet_mmmsca.report.models import Model
+from nnunet_mmmsca.report.summary import points, signed, sizes
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1  # The others hold numbers.
+
+
+def differences(comparison: Comparison) -> Table:
+    patients = comparison.cases["patient"]
+    tested = [(name, region) for name in comparison.gains for region in comparison.regions]
+    adjusted = dict(zip(tested, holm([wilcoxon(comparison.gains[n][r], patients) for n, r in tested]), strict=True))
+    rows = [
+        [name, region, points(difference), _p_value(adjusted[name, region])]
+        for name, found in comparison.differences.items()
+        for region, difference in zip(comparison.regions, found, strict=False)
+    ]
+    return Table(
+        f"Difference from {comparison.names[0]} by region",
+        "The p-values are of Wilcoxon's signed-rank test over patients, Holm-corrected across this table.",
+        ["Model", "Region", "Dice points (interval)", "p"],
+        rows,
+        text_columns=2,
+    )
+
+
+def dice(comparison: Comparison) -> Table:
+    return Table(
+        "Dice",
+        "The mean over all cases. A region that is absent from both masks scores 1, as in BraTS. nnU-Net's "
+        "summary.json leaves such cases out, so its ET mean can differ from this one.",
+        ["Model", *comparison.regions, MEAN],
+        [[name, *_fixed(comparison.by_case(name, "dice").mean())] for name in comparison.names],
+    )
+
+
+def hd95(comparison: Comparison) -> Table:
+    by_model = {name: comparison.by_case(name, "hd95")[comparison.regions] for name in comparison.names}
+    return Table(
+        "HD95",
+        "In millimetres: the mean, and in brackets the median. A region that is absent from only one mask counts 374.",
+        ["Model", *comparison.regions],
+        [[name, *(f"{c.mean():.1f} ({c.median():.1f})" for _, c in table.items())] for name, table in by_model.items()],
+    )
+
+
+def lesions(comparison: Comparison) -> Table:
+    groups = _by_region(comparison, comparison.regions)
+    return Table(
+        "Lesion-wise scores",
+        "As in BraTS 2023: every missed or false lesion counts Dice 0 and HD95 374 mm. Lesions are summed over cases.",
+        ["Region", "Model", "Dice", "HD95 (mm)", "Found", "Missed", "False"],
+        [
+            [*keys, f"{rows['lesion_dice'].mean():.3f}", f"{rows['lesion_hd95'].mean():.1f}"]
+            + [str(rows[f"lesions_{kind}"].sum()) for kind in ("found", "missed", "false")]
+            for keys, rows in groups
+        ],
+        text_columns=2,
+    )
+
+
+def overlap(comparison: Comparison) -> Table:
+    measures = {"dice": 3, "iou": 3, "precision": 3, "sensitivity": 3, "specificity": 4, "surface_dice": 3}
+    return Table(
+        "Overlap",
+        "Means over cases. Surface Dice has a tolerance of 1 mm. Of the BraTS classes, NCR is necrosis and ED oedema.",
+        ["Region", "Model", "Dice", "IoU", "Precision", "Sensitivity", "Specificity", "Surface Dice"],
+        [
+            [*keys, *(_number(rows[measure].mean(), digits) for measure, digits in measures.items())]
+            for keys, rows in _by_region(comparison, comparison.scores["region"].unique())
+        ],
+        text_columns=2,
+    )
+
+
+def whole_case(comparison: Comparison) -> Table:
+    scores = comparison.scores[comparison.scores["region"].isin(comparison.regions)]
+    columns = {
+        "Rank": (mean_ranks(scores, overlap="dice", distance="hd95"), 2),
+        "Lesion-wise rank": (mean_ranks(scores, overlap="lesion_dice", distance="lesion_hd95"), 2),
+    }
+    for title, measure in (("Accuracy", "accuracy"), ("Mean IoU", "mean_iou"), ("Cross-entropy", "cross_entropy")):
+        means = scores.groupby("model")[measure].agg(lambda values: values.mean(skipna=False))
+        if means.notna().any():
+            columns[title] = means, 4
+    return Table(
+        "Ranks and whole-case measures",
+        "As in BraTS, the models are ranked in every case and region by Dice and by HD95, and the ranks averaged; 1 is "
+        "best. The other measures are over all voxels and classes, the background included.",
+        ["Model", *columns],
+        [[name, *(_number(values[name], digits) for values, digits in columns.values())] for name in comparison.names],
+    )
+
+
+def by_group(comparison: Comparison, column: str) -> Table:
+    """Cases whose group is not known are left out, and a table without rows is not shown."""
+    tables = {name: comparison.by_case(name, "dice") for name in comparison.names}
+    rows = [
+        [str(group), name, str(len(cases)), *_fixed(table.loc[cases.index].mean())]
+        for group, cases in comparison.cases.groupby(column)
+        for name, table in tables.items()
+    ]
+    unknown = comparison.cases[column].isna().sum()
+    caption = f"The {column} of {unknown} cases is not known." if unknown else ""
+    header = [column.capitalize(), "Model", "Cases", *comparison.regions, MEAN]
+    return Table(f"Dice by {column}", caption, header, rows, text_columns=2)
+
+
+def costs(comparison: Comparison) -> Table:
+    rows = []
+    for model in _trained(comparison):
+        size, history = comparison.sizes[model.name], comparison.histories[model.name]
+        hardware = {
+            record.get("gpu_name") or record.get("device", "").upper() for record in model.records(comparison.folds)
+        }
+        counts = [f"{size[0] / 1e6:.2f}", f"{size[1] / 1e9:,.1f}"] if size else ["", ""]
+        hours = _number(history.groupby("fold")["hours"].max().mean(), 3)
+        rows.append([model.name, ", ".join(sorted(hardware)), *counts, hours])
+    return Table(
+        "Size and cost",
+        "FLOPs are those of the convolutions and matrix products in one forward pass of one patch, a multiply-add "
+        "counting two. Hours are the sum of the logged epoch times, whatever else the machine was doing.",
+        ["Model", "Hardware", "Parameters (M)", "GFLOPs", "Hours a fold"],
+        rows,
+        text_columns=2,
+    )
+
+
+def settings(comparison: Comparison) -> Table:
+    rows = [
+        [
+            model.name,
+            model.folder.name.partition("__")[2],
+            sizes(model.setting("spacing") or []),
+            sizes(model.setting("patch_size") or []),
+            ", ".join(
+                sorted(f"{s.num_epochs} × {s.num_iterations_per_epoch}" for s in model.schedules(comparison.folds))
+            ),
+        ]
+        for model in _trained(comparison)
+    ]
+    header = ["Model", "Plans and configuration", "Voxel (mm)", "Patch", "Epochs × steps"]
+    return Table("Settings", "", header, rows, text_columns=2)
+
+
+def per_case(comparison: Comparison) -> Table:
+    rows = []
+    for name in comparison.names:
+        dices, distances = (comparison.by_case(name, measure).to_numpy() for measure in ("dice", "hd95"))
+        gains = map(signed, comparison.gains[name].iloc[:, -1]) if name in comparison.gains else [""] * len(dices)
+        for (case, fold), own, gain, far in zip(comparison.cases["fold"].items(), dices, gains, distances, strict=True):
+            rows.append([case, name, str(fold), *_fixed(own), gain, *_fixed(far[:-1], 1)])
+    return Table(
+        "Cases",
+        "Dice, the difference of its mean from the baseline's in points, and HD95 in mm. cases.csv has every measure.",
+        ["Case", "Model", "Fold", *comparison.regions, MEAN, "Difference", *(f"HD95 {r}" for r in comparison.regions)],
+        sorted(rows, key=lambda row: row[0]),
+        text_columns=2,
+    )
+
+
+def _trained(comparison: Comparison) -> list[Model]:
+    return [model for model in comparison.models if not model.is_ensemble]
+
+
+def _by_region(comparison: Comparison, regions: Iterable[str]) -> list[tuple[tuple[str, str], pd.DataFrame]]:
+    groups = comparison.scores.groupby(["region", "model"])
+    return [((region, name), groups.get_group((region, name))) for region in regions for name in comparison.names]
+
+
+def _number(value: float, digits: int) -> str:
+    return "" if pd.isna(value) else f"{value:.{digits}f}"
+
+
+def _fixed(values: Iterable[float], digits: int = 3) -> list[str]:
+    return [_number(value, digits) for value in values]
+
+
+def _p_value(p: float) -> str:
+    return "< 0.001" if p < 0.001 else f"{p:.3f}"
