@@ -1,6 +1,7 @@
 """No way of ending a run loses it."""
 
 import contextlib
+import multiprocessing
 import os
 import resource
 import signal
@@ -156,6 +157,36 @@ def test_a_write_that_fails_stops_the_run_and_keeps_the_last_checkpoint(make_tra
     assert list(Path(trainer.output_folder).glob("*.partial")) == []
 
 
+def test_an_extended_run_resumes_from_its_extension(make_trainer):
+    make_trainer(MMSCATrainer, num_epochs=1).run_training()
+    extended = after_steps(make_trainer(MMSCATrainer), 6, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        resume(extended)
+    again = make_trainer(MMSCATrainer)
+    maybe_load_checkpoint(again, continue_training=True, validation_only=False)
+    assert again.current_epoch == 2
+
+
+def test_a_state_whose_loss_is_not_finite_never_replaces_a_good_one(make_trainer):
+    trainer = after_steps(make_trainer(StockTrainer), 7, lambda result: result.update(loss=torch.nan))
+    trainer.seconds_between_checkpoints = 0
+    with pytest.raises(MMSCAError, match="diverged"):
+        trainer.run_training()
+    latest = load(trainer, "latest")
+    assert (latest["current_epoch"], len(latest["mmsca_resume"]["losses"])) == (1, 2)
+
+
+def test_a_loader_that_fails_to_start_leaves_no_process_to_wait_for(make_trainer, monkeypatch):
+    trainer = make_trainer(StockTrainer)
+    monkeypatch.setenv("nnUNet_n_proc_DA", "1")
+    Path(trainer.preprocessed_dataset_folder, f"{trainer.do_split()[1][0]}.pkl").write_text("spoilt")
+    with pytest.raises(RuntimeError, match="no longer alive") as failure:  # Its traceback keeps the loader alive.
+        trainer.run_training()
+    for process in multiprocessing.active_children():
+        process.join(5)
+    assert multiprocessing.active_children() == [], failure
+
+
 def train_command(root, trainer, *flags, **variables):
     return start("nnUNetv2_train", 1, "3d", 0, "-tr", trainer, "-device", "cpu", *flags, root=root, **variables)
 
@@ -206,7 +237,8 @@ def _signal_one_rank(rank, rendezvous):
     with StopRequest() as stop:
         assert stop.agreed() == 0
         if rank == 1:
-            signal.raise_signal(signal.SIGTERM)
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGINT):  # The last two as from a dying parent.
+                signal.raise_signal(number)
         assert stop.agreed() == signal.SIGTERM
     distributed.destroy_process_group()
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import multiprocessing
 import signal
 import time
 from collections.abc import Generator, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import distributed
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.checkpoints import KEPT, random_state, restore_random_state, write_checkpoint
@@ -41,12 +43,15 @@ class SafeTrainer(nnUNetTrainer):
         follow_planned_schedule(self)
         self._resumed: dict[str, Any] | None = None  # What the loaded checkpoint holds under RESUME_KEY.
         self._losses: list[Any] = []  # Of the steps taken in the current epoch. They may still be on the device.
+        self._last_loss: Any = 0.0
         self._saved_at = time.monotonic()
 
     def run_training(self) -> None:
         self._refuse_to_overwrite()
+        others = set(multiprocessing.active_children())
         with StopRequest() as stop:
             try:
+                self._reopen_if_extended()
                 self.on_train_start()
                 if self._resumed and self.local_rank == 0:
                     restore_random_state(self._resumed["random"], self.device)
@@ -59,6 +64,8 @@ class SafeTrainer(nnUNetTrainer):
             finally:
                 close_loader(self.dataloader_train)
                 close_loader(self.dataloader_val)
+                for process in set(multiprocessing.active_children()) - others:
+                    process.kill()  # Of a loader that failed to start. It would outlive Python's SIGTERM at exit.
 
     def _refuse_to_overwrite(self) -> None:
         if self._resumed is None and (found := sorted(Path(self.output_folder).glob("checkpoint_*.pth"))):
@@ -67,11 +74,25 @@ class SafeTrainer(nnUNetTrainer):
                 f"Add --c to continue or --val to validate, or remove {self.output_folder} to start again."
             )
 
+    def _reopen_if_extended(self) -> None:
+        """--c prefers a final checkpoint, so after the schedule has grown it would discard every later one."""
+        final = Path(self.output_folder, "checkpoint_final.pth")
+        if self.is_ddp:
+            distributed.barrier()  # Every rank has loaded it.
+        if self.current_epoch < self.num_epochs and self._writes_checkpoints and final.exists():
+            (final.parent / "validation" / "summary.json").unlink(missing_ok=True)
+            final.replace(final.with_name("checkpoint_latest.pth"))
+
+    @property
+    def _writes_checkpoints(self) -> bool:
+        return self.local_rank == 0 and not self.disable_checkpointing
+
     def _run_epoch(self, stop: StopRequest) -> None:
         self.on_epoch_start()
         self.on_train_epoch_start()
         for batch in self._batches(self.dataloader_train, self.num_iterations_per_epoch - len(self._losses), stop):
-            self._losses.append(self.train_step(batch)["loss"])
+            self._last_loss = self.train_step(batch)["loss"]
+            self._losses.append(self._last_loss)
         self.on_train_epoch_end([{"loss": np.asarray(loss, np.float32)} for loss in self._checked_losses()])
         with torch.no_grad():
             self.on_validation_epoch_start()
@@ -118,12 +139,14 @@ class SafeTrainer(nnUNetTrainer):
         self._save(Path(filename), finished_epochs=self.current_epoch + 1)
 
     def _save_latest(self) -> None:
-        self._save(Path(self.output_folder, "checkpoint_latest.pth"), finished_epochs=self.current_epoch)
-        self._saved_at = time.monotonic()
+        """The scaler keeps the weights finite through a lasting overflow, so they alone do not show a good state."""
+        if math.isfinite(self._last_loss):
+            self._save(Path(self.output_folder, "checkpoint_latest.pth"), finished_epochs=self.current_epoch)
+            self._saved_at = time.monotonic()
 
     def _save(self, path: Path, *, finished_epochs: int) -> None:
         """nnU-Net's own entries, which its commands read, and one of ours."""
-        if self.local_rank != 0 or self.disable_checkpointing:
+        if not self._writes_checkpoints:
             return
         network = self.network.module if self.is_ddp else self.network
         checkpoint = {

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import distributed
+
+ECHO_SECONDS = 2  # When the parent of DDP ranks dies, each of its threads sends them a SIGINT.
 
 
 class StopRequest:
@@ -21,6 +24,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal = 0
+        self._noted_at = 0.0
         self._owner = os.getpid()
         # On gloo, so that asking the other ranks does not wait for the GPU.
         self._ranks: Any = distributed.new_group(backend="gloo") if distributed.is_initialized() else None
@@ -35,10 +39,13 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if number == self.signal and (number == signal.SIGINT or os.getpid() != self._owner):
+        if not self.signal:
+            self.signal, self._noted_at = number, time.monotonic()
+        elif time.monotonic() - self._noted_at > ECHO_SECONDS and (
+            number == signal.SIGINT or os.getpid() != self._owner
+        ):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        self.signal = number
 
     def agreed(self) -> int:
         """The signal that any rank has received, or 0. Under DDP, all ranks must stop after the same step."""

@@ -66,7 +66,8 @@ class EngineTrainer(SafeTrainer):
 
     def load_checkpoint(self, filename: str) -> None:
         super().load_checkpoint(filename)
-        fuse(self.optimizer)  # The checkpoint brings its own optimiser options.
+        if isinstance(self.optimizer, torch.optim.SGD):  # The checkpoint brings its own optimiser options.
+            fuse(self.optimizer)
 
     def get_dataloaders(self) -> tuple[Any, Any]:
         if reason := self._why_stock_loader():
