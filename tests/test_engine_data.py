@@ -10,7 +10,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from preprocessed import CLASSES, REGIONS, with_ignore
 from scipy import stats
 
-from nnunet_mmmsca.training.engine import memory, store
+from nnunet_mmmsca.training.engine import memory
 from nnunet_mmmsca.training.engine.loader import BatchMaker, seed_generators, stream_batches
 from nnunet_mmmsca.training.engine.store import CaseStore
 from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer
@@ -102,9 +102,9 @@ def test_batches_depend_on_neither_the_cache_nor_where_the_stream_started(make_t
     assert stores[0].cached_bytes > 500_000 >= stores[1].cached_bytes > stores[2].cached_bytes == 0
 
 
-def test_the_cache_stops_growing_when_other_jobs_fill_the_host(make_trainer, monkeypatch):
+def test_the_cache_stops_growing_when_other_runs_fill_the_jobs_memory(make_trainer, monkeypatch):
     cases = case_store(initialised(make_trainer(FastUNetTrainer)))
-    monkeypatch.setattr(store, "host_has_room", lambda: False)
+    monkeypatch.setattr(memory, "cgroup_memory", lambda: [(128 * memory.GIB, 100 * memory.GIB)])
     assert cases.read("0", (slice(2),) * 3)[0].shape == (4, 2, 2, 2)
     assert cases.cached_bytes == 0
 
@@ -123,12 +123,14 @@ def test_the_jobs_memory_limit_is_found(tmp_path, files):
         path = tmp_path / ("" if name.startswith("proc") else "sys/fs/cgroup") / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    assert memory.cgroup_limits(tmp_path) == [1000]
+        usage = "rss 1\ntotal_rss 300\n" if "limit_in_bytes" in name else "anon 300\nfile 600\nanon_thp 100\n"
+        path.with_name("memory.stat").write_text(usage)
+    assert memory.cgroup_memory(tmp_path) == [(1000, 300)]
 
 
 def test_the_budget_follows_the_jobs_limit_and_is_shared_between_ranks(monkeypatch):
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * memory.GIB))
-    monkeypatch.setattr(memory, "cgroup_limits", lambda: [32 * memory.GIB])
+    monkeypatch.setattr(memory, "cgroup_memory", lambda: [(32 * memory.GIB, 0)])
     budgets = [memory.cache_budget(on_cpu=False, ranks=ranks) / memory.GIB for ranks in (1, 2, 16)]
     assert budgets == [14, 6, 0]
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import platform
+import re
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -23,27 +24,32 @@ def cache_budget(*, on_cpu: bool, ranks: int) -> int:
 
 
 def usable_bytes() -> int:
-    return min([psutil.virtual_memory().available, *cgroup_limits()])
+    return min([psutil.virtual_memory().available, *(limit for limit, _ in cgroup_memory())])
 
 
-def host_has_room() -> bool:
-    """Other jobs may have started since the budget was set, each with a budget of its own."""
-    memory = psutil.virtual_memory()
-    return memory.available > memory.total / 4
+def has_room() -> bool:
+    """Other runs on the host or in the job have budgets of their own, so a quarter of each always stays free."""
+    host = psutil.virtual_memory()
+    return all(used < 0.75 * limit for limit, used in [(host.total, host.total - host.available), *cgroup_memory()])
 
 
-def cgroup_limits(root: Path = Path("/")) -> list[int]:
-    """The memory limits that Slurm or a container set on this process's control group and its parents."""
-    membership, limits = root / "proc/self/cgroup", []
+def cgroup_memory(root: Path = Path("/")) -> list[tuple[int, int]]:
+    """Each limit that Slurm or a container set on this process's control group or a parent, and the bytes in use.
+
+    Cached files do not count as in use, because the kernel drops them before it kills.
+    """
+    membership, found = root / "proc/self/cgroup", []
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1 or 2.
         relative = PurePosixPath(group.lstrip("/"))
-        files = [root / "sys/fs/cgroup" / controllers / folder / name for folder in (relative, *relative.parents)]
-        limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
-    return limits
+        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (relative, *relative.parents)):
+            if (folder / name).exists() and (limit := (folder / name).read_text().strip()).isdecimal():
+                used = re.findall(r"^(?:anon|total_rss) (\d+)$", (folder / "memory.stat").read_text(), re.MULTILINE)
+                found.append((int(limit), sum(map(int, used))))
+    return found
 
 
 def keep_freed_memory(configuration: ConfigurationManager, *, bytes_per_value: int) -> None:

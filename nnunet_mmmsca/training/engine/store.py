@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_mmmsca.training.engine.memory import host_has_room
+from nnunet_mmmsca.training.engine.memory import has_room
 
 Box = tuple[slice, ...]
 
@@ -58,7 +58,7 @@ class CaseStore:
 
     def _admit(self, case: str, size: int) -> bool:
         with self._lock:
-            if case in self._admitted or self.cached_bytes + size > self._budget or not host_has_room():
+            if case in self._admitted or self.cached_bytes + size > self._budget or not has_room():
                 return False
             self._admitted.add(case)
             self.cached_bytes += size
