@@ -39,7 +39,9 @@ def scores_of(*models, reference=None):
 
 
 def test_dice_per_case_fold_and_overall_with_the_paired_difference(compare, tmp_path):
-    cases, report = compare(write_model(tmp_path, "nnUNetTrainer"), write_model(tmp_path, "MMSCATrainer", WORSE))
+    models = write_model(tmp_path, "nnUNetTrainer"), write_model(tmp_path, "MMSCATrainer", WORSE)
+    next(tmp_path.rglob("gt_segmentations")).with_name("splits_final.json").write_text("[{}, {}]")
+    cases, report = compare(*models)
     assert len(cases) == 2 * 4 * 5
     assert cases.groupby("case")["fold"].first().tolist() == [0, 0, 1, 1]
     assert mean_dice(cases[cases["model"] == "MMSCATrainer"]) == pytest.approx(WORSE_DICE)
@@ -48,7 +50,7 @@ def test_dice_per_case_fold_and_overall_with_the_paired_difference(compare, tmp_
     assert "is −26.87 points. There are too few patients" in report
     assert "| nnUNetTrainer | 1.00 | 1.33 |" in report  # TC and ET are too small to be lesions, and so tie.
     assert "| MMSCATrainer | 2.00 | 1.67 |" in report
-    assert "synthetic" not in report and "short" not in report
+    assert "synthetic" not in report and "short" not in report and "incomplete" not in report
 
 
 @pytest.mark.parametrize(

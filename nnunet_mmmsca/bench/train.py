@@ -67,7 +67,7 @@ def bench_train(
             name: _run(replace(job, trainer=name, workers=_worker_counts(trainer, device)), scratch)
             for name, trainer in classes.items()
         }
-    data = "generated cases of BraTS size" if dataset_id is None else job.dataset
+    data = f"{FOLDS} generated cases of BraTS size, few enough to be cached" if dataset_id is None else job.dataset
     return "\n".join([_setting(experiment, data, device), "", *_table(timings, device)])
 
 

@@ -48,7 +48,8 @@ def measure(job: Job) -> list[Timing]:
     device = torch.device(job.device)
     trainer = get_trainer_from_args(job.dataset, job.configuration, "all", job.trainer, job.plans, False, device)
     trainer.initialize()
-    loaded, peaks = [], []
+    loaded: list[tuple[int, float, float]] = []
+    peaks = []
     for workers in job.workers:
         os.environ["nnUNet_n_proc_DA"] = str(workers)  # noqa: SIM112
         training, validation, batch, peak = _with_loaders(trainer, job.seconds, first=not loaded)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnunet_mmmsca.evaluation.paired import Difference
+from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.report.comparison import Comparison
 from nnunet_mmmsca.training.schedule import Schedule
 
@@ -61,7 +62,9 @@ def cautions(comparison: Comparison) -> list[str]:
     models, folds, result = comparison.models, comparison.folds, []
     if any(model.dataset.get("synthetic") for model in models):
         result.append("The data is synthetic. These scores show that the pipeline runs, and nothing about real scans.")
-    if missing := sorted({*range(5), *(fold for model in models for fold in model.folds)} - set(folds)):
+    splits = [file for folder in models[0].sibling("nnUNet_preprocessed") for file in folder.glob("splits_final.json")]
+    expected = len(read_json(splits[0])) if splits else 5
+    if missing := sorted({*range(expected), *(fold for model in models for fold in model.folds)} - set(folds)):
         unfinished = [model.name for model in models if not model.folds.keys() >= set(missing)]
         reason = f" Unfinished: {', '.join(unfinished)}." if unfinished else ""
         result.append(f"This cross-validation is incomplete: it leaves out {_folds(missing)}.{reason}")
