@@ -25,7 +25,7 @@ def weights(trainer):
     return parameters_to_vector(trainer.network.parameters()).detach()
 
 
-@pytest.mark.parametrize("configuration", ["3d", "2d"])
+@pytest.mark.parametrize("configuration", ["3d", "2d", "thick"])  # The last has maps that are 2 voxels deep.
 @pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 0.01), (True, 0.3)], ids=["float32", "bfloat16"])
 def test_steps_move_the_weights_as_nnunets_do(make_trainer, monkeypatch, configuration, bfloat16, tolerance):
     monkeypatch.setattr(arithmetic, "has_bfloat16", lambda: bfloat16)

@@ -55,7 +55,7 @@ def seconds_per_pass(trainer: Any, experiment: Experiment, dataset: dict[str, An
     times: list[float] = []
     while len(times) < 3 and sum(times) < 10:  # The first step is slower, which matters only when steps are short.
         start = time.perf_counter()
-        with arithmetic.autocast(patch.device) if on_engine else nullcontext():
+        with arithmetic.autocast(patch.device, configuration) if on_engine else nullcontext():
             loss = network(patch).mean()
         loss.backward()
         loss.item()

@@ -29,7 +29,8 @@ class EngineTrainer(SafeTrainer):
         self._fresh_seed = secrets.randbits(63) if planned is None else planned
         seed_generators(*self._seed_key(0))
         if self.device.type == "cpu":
-            memory.keep_freed_memory(self.configuration_manager, bytes_per_value=2 if arithmetic.has_bfloat16() else 4)
+            halved = arithmetic.suits_bfloat16(self.configuration_manager)
+            memory.keep_freed_memory(self.configuration_manager, bytes_per_value=2 if halved else 4)
         self.logger.local_logger = _RarelyPlottingLogger()
         self._compiled = self._can_compile()
         super().initialize()
@@ -139,7 +140,7 @@ class EngineTrainer(SafeTrainer):
         """The loss stays on the device, and is read at the end of the epoch."""
         batch = self._on_device(batch)
         self.optimizer.zero_grad(set_to_none=True)
-        with arithmetic.autocast(self.device):
+        with arithmetic.autocast(self.device, self.configuration_manager):
             loss = self.loss(self.network(batch["data"]), batch["target"])
         scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
         scaler.scale(loss).backward()
@@ -150,7 +151,7 @@ class EngineTrainer(SafeTrainer):
         return {"loss": loss.detach()}
 
     def validation_step(self, batch: Batch) -> dict[str, Any]:
-        with arithmetic.autocast(self.device):
+        with arithmetic.autocast(self.device, self.configuration_manager):
             return super().validation_step(self._on_device(batch))
 
     def _on_device(self, batch: Batch) -> Batch:
