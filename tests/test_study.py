@@ -24,7 +24,8 @@ def test_the_demo_ends_with_a_report_that_says_it_is_synthetic(finished_study):
 
 
 def test_both_models_and_their_ensemble_learn_the_phantoms(finished_study):
-    dice = pd.read_csv(finished_study / "report" / "cases.csv").groupby("model", sort=False)["dice"].mean()
+    cases = pd.read_csv(finished_study / "report" / "cases.csv").query("region in ['WT', 'TC', 'ET']")
+    dice = cases.groupby("model", sort=False)["dice"].mean()
     assert list(dice.index) == ["StockTrainer", "MMSCATrainer", "Ensemble"]
     assert (dice > 0.5).all()
 
