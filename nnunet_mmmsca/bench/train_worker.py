@@ -13,6 +13,7 @@ from nnunetv2.run.run_training import get_trainer_from_args
 
 from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.training.engine.trainer import to_device
 from nnunet_mmmsca.training.safe import close_loader
 
 WARM_UP_ITERATIONS = 50  # More than nnU-Net's loader can have queued: 2 × 8 batches and one for each of 16 workers.
@@ -48,21 +49,15 @@ def measure(job: Job) -> list[Timing]:
     device = torch.device(job.device)
     trainer = get_trainer_from_args(job.dataset, job.configuration, "all", job.trainer, job.plans, False, device)
     trainer.initialize()
-    loaded: list[tuple[int, float, float]] = []
-    peaks = []
+    loaded: list[tuple[int, float, float, int]] = []
     for workers in job.workers:
         os.environ["nnUNet_n_proc_DA"] = str(workers)  # noqa: SIM112
         training, validation, batch, peak = _with_loaders(trainer, job.seconds, first=not loaded)
-        loaded.append((workers, training, validation))
-        peaks.append(peak)
-    target = batch["target"]
-    resident = {
-        "data": batch["data"].to(device),
-        "target": [each.to(device) for each in target] if isinstance(target, list) else target.to(device),
-    }
+        loaded.append((workers, training, validation, peak))
+    resident = to_device(batch, device)
     trainer.network.train()
     step = _mean_seconds(lambda: trainer.train_step(resident), device, seconds=job.seconds / 2)
-    return [Timing(*times, step, peak) for times, peak in zip(loaded, peaks, strict=True)]
+    return [Timing(workers, training, validation, step, peak) for workers, training, validation, peak in loaded]
 
 
 def _with_loaders(trainer: Any, seconds: float, *, first: bool) -> tuple[float, float, dict[str, Any], int]:

@@ -138,7 +138,7 @@ class EngineTrainer(SafeTrainer):
 
     def train_step(self, batch: Batch) -> dict[str, torch.Tensor]:
         """The loss stays on the device, and is read at the end of the epoch."""
-        batch = self._on_device(batch)
+        batch = self._prepared(batch)
         self.optimizer.zero_grad(set_to_none=True)
         with arithmetic.autocast(self.device, self.configuration_manager):
             loss = self.loss(self.network(batch["data"]), batch["target"])
@@ -152,24 +152,31 @@ class EngineTrainer(SafeTrainer):
 
     def validation_step(self, batch: Batch) -> dict[str, Any]:
         with arithmetic.autocast(self.device, self.configuration_manager):
-            return super().validation_step(self._on_device(batch))
+            return super().validation_step(self._prepared(batch))
 
-    def _on_device(self, batch: Batch) -> Batch:
-        """Only batches from nnU-Net's own loader are not there already."""
-        images, target = batch["data"].to(self.device, non_blocking=True), batch["target"]
-        targets = [
-            each.to(self.device, non_blocking=True) for each in (target if isinstance(target, list) else [target])
-        ]
-        return {
-            "data": arithmetic.in_fastest_layout(images, compiled=self._compiled),
-            "target": targets if isinstance(target, list) else targets[0],
-        }
+    def _prepared(self, batch: Batch) -> Batch:
+        """Only batches from nnU-Net's own loader are not on the device already."""
+        batch = to_device(batch, self.device)
+        return batch | {"data": arithmetic.in_fastest_layout(batch["data"], compiled=self._compiled)}
 
     def on_train_end(self) -> None:
         self.logger.local_logger.plotted_at = None
         if self.local_rank == 0:
             self.logger.plot_progress_png(self.output_folder)
         super().on_train_end()
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """With deep supervision the target is a list."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, non_blocking=True)
+
+    target = batch["target"]
+    return {
+        "data": move(batch["data"]),
+        "target": list(map(move, target)) if isinstance(target, list) else move(target),
+    }
 
 
 def fuse(optimiser: torch.optim.SGD) -> None:
