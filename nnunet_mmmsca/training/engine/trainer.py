@@ -159,6 +159,17 @@ class EngineTrainer(SafeTrainer):
         batch = to_device(batch, self.device)
         return batch | {"data": arithmetic.in_fastest_layout(batch["data"], compiled=self._compiled)}
 
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        """nnU-Net's sliding window, in the precision and layout of training. On a GPU it sees to that itself."""
+        if self.device.type != "cpu":
+            return super().perform_actual_validation(save_probabilities)
+        with (
+            self.network.register_forward_pre_hook(lambda _, x: arithmetic.in_fastest_layout(x[0], compiled=False)),
+            self.network.register_forward_hook(lambda _, __, logits: logits.float()),
+            arithmetic.autocast(self.device, self.configuration_manager),
+        ):
+            return super().perform_actual_validation(save_probabilities)
+
     def on_train_end(self) -> None:
         self.logger.local_logger.plotted_at = None
         if self.local_rank == 0:
