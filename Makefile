@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint gpu gpu-test gpu-bench-train gpu-bench-train-4-cores
+.PHONY: install demo test lint gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict
 
 install: $(INSTALLED)
 
@@ -31,6 +31,9 @@ gpu-bench-train: gpu
 
 gpu-bench-train-4-cores: gpu
 	taskset --cpu-list 0-3 $(BIN)/mmsca bench train -device cuda
+
+gpu-bench-predict: gpu
+	$(BIN)/mmsca bench predict -device cuda -f 0 1 2 3 4 --cases 10
 
 gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA GPU.')"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +13,9 @@ from nnunet_mmmsca.errors import MMSCAError
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a path to write. It replaces `path` only if the block succeeds."""
-    partial = path.with_name(path.name + ".partial")
+def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
+    """Yield a path to write. It replaces `path` only if the block succeeds. Others may be writing a `shared` one."""
+    partial = path.with_name(path.name + f".{secrets.token_hex(4)}" * shared + ".partial")
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -35,8 +36,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         partial.rename(path)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic_file(path) as partial:
+def write_bytes(path: Path, content: bytes, *, shared: bool = False) -> None:
+    with atomic_file(path, shared=shared) as partial:
         partial.write_bytes(content)
 
 

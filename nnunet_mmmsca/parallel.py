@@ -1,13 +1,16 @@
 """Work on many cases at once."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+
+MAX_THREADS = 32  # Each holds a case, and they share one interpreter.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,17 +21,29 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_cases(work: Callable[[Item], Result], cases: Sequence[Item], *, title: str) -> list[Result]:
-    """Map in threads (zlib and NumPy release the GIL), show progress, and report every bad case together."""
-    results, problems = [], []
-    pool = ThreadPoolExecutor(min(usable_cores(), 16))
+def try_cases(work: Callable[[Item], Result], cases: Sequence[Item], *, title: str) -> list[Result | MMSCAError]:
+    """Map in threads (decompression and NumPy release the GIL) and show progress. A bad case yields its error."""
+
+    def attempt(case: Item) -> Result | MMSCAError:
+        try:
+            return work(case)
+        except MMSCAError as error:
+            return type(error)(str(error))  # The traceback would keep the case's voxels in memory.
+
+    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
     try:
-        for future in tqdm([pool.submit(work, case) for case in cases], title, unit="case", disable=None, leave=False):
-            try:
-                results.append(future.result())
-            except MMSCAError as error:
-                problems.append(str(error))
+        return list(tqdm(pool.map(attempt, cases), title, len(cases), unit="case", **progress_style()))
     finally:
         pool.shutdown(cancel_futures=True)
-    raise_if_any(problems)
-    return results
+
+
+def map_cases(work: Callable[[Item], Result], cases: Sequence[Item], *, title: str) -> list[Result]:
+    """Reports every bad case together."""
+    outcomes = try_cases(work, cases, title=title)
+    raise_if_any([str(each) for each in outcomes if isinstance(each, MMSCAError)])
+    return [each for each in outcomes if not isinstance(each, MMSCAError)]
+
+
+def progress_style() -> dict[str, Any]:
+    """A live bar on a terminal, and in a job's log a line now and then."""
+    return {"leave": False} if sys.stderr.isatty() else {"delay": 10, "mininterval": 10}

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,7 +37,23 @@ def mmsca(capsys):
         out, err = capsys.readouterr()
         assert code == int(fails), err
         assert err.count("mmsca: error:") == int(fails)
+        call.log = err
         return err if fails else out
+
+    return call
+
+
+@pytest.fixture
+def convert(mmsca, tmp_path, monkeypatch):
+    """Converts into a new dataset. Returns its folder or, if it must fail, the message."""
+    monkeypatch.setenv("nnUNet_raw", str(raw := tmp_path / "raw"))
+
+    def call(*arguments, fails=False):
+        before = set(raw.glob("*"))
+        output = mmsca("convert", *arguments, "-d", len(before) + 1, fails=fails)
+        call.log = mmsca.log
+        assert len(set(raw.glob("*")) - before) == int(not fails)
+        return output if fails else Path(output.strip())
 
     return call
 

@@ -28,3 +28,11 @@ def test_bench_evaluate_agrees_with_its_peer(mmsca, tmp_path):
         write_phantom(tmp_path / folder, "BraTS2021_00000", seed=seed)
     output = mmsca("bench", "evaluate", tmp_path / "reference", tmp_path / "prediction")
     assert float(re.search(r"The 3 values of HD95 .* at most (\S+) mm", output)[1]) < 1e-9
+
+
+def test_bench_predict_runs_both_commands_on_the_same_cases(mmsca, finished_study):
+    model = next(finished_study.glob("nnUNet_results/*/MMSCATrainer__nnUNetPlans*"))
+    output = mmsca("bench", "predict", finished_study / "phantoms", "-m", model, "--disable_tta", "-device", "cpu")
+    rows = re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+)× \|", output)
+    assert [float(peer) / float(ours) for peer, ours, _ in rows] == pytest.approx([float(r[2]) for r in rows], rel=0.05)
+    assert len(rows) == 2 and float(re.search(r"([\d.]+)% of the voxels", output)[1]) > 95

@@ -10,7 +10,6 @@ from results_folders import CASES, mask, save, write_model
 from nnunet_mmmsca.report.comparison import gather
 from nnunet_mmmsca.report.history import read_history
 from nnunet_mmmsca.report.models import read_models
-from nnunet_mmmsca.scoring.cache import Cache
 
 WORSE = mask(oedema=20, enhancing=10)
 WORSE_DICE = {"WT": 2 * 40 / 110, "TC": 2 * 20 / 50, "ET": 2 * 10 / 30}
@@ -35,7 +34,7 @@ def mean_dice(cases):
 
 def scores_of(*models, reference=None):
     """What cases.csv would hold, without the time that drawing takes."""
-    return gather(models, Cache({}), reference=reference, folds=None).scores
+    return gather(models, models[0].parent / "report", reference=reference, folds=None).scores
 
 
 def test_dice_per_case_fold_and_overall_with_the_paired_difference(compare, tmp_path):
@@ -169,5 +168,5 @@ def test_size_comes_from_the_plans_unless_they_name_other_code(tmp_path, change,
     plans = json.loads((model / "plans.json").read_text())
     plans["configurations"]["3d_fullres"]["architecture"] = architecture(widths=(32, 64, 128, 256, 320, 320)) | change
     (model / "plans.json").write_text(json.dumps(plans))
-    size = gather([model], Cache({}), reference=None, folds=None).sizes["nnUNetTrainer"]
+    size = gather([model], tmp_path / "report", reference=None, folds=None).sizes["nnUNetTrainer"]
     assert size == (pytest.approx((31.2e6, 965e9), rel=0.01) if counted else None)

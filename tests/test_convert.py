@@ -5,16 +5,16 @@ import shutil
 import subprocess
 import sys
 
+import nibabel
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import DATASET, REAL_DATA, ROOT, environment, rewrite, snapshot, voxels
-from hypothesis import given
-from hypothesis import strategies as st
+from downloads import move
+from helpers import DATASET, REAL_DATA, ROOT, environment, rewrite, snapshot, start, voxels
 from nnunetv2.dataset_conversion.Dataset137_BraTS21 import copy_BraTS_segmentation_and_convert_labels_to_nnUNet
-from nnunetv2.utilities.crossval_split import generate_crossval_split
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
-from nnunet_mmmsca.brats.phantoms import write_phantom, write_phantoms
-from nnunet_mmmsca.brats.splits import group_by_patient, make_splits
+from nnunet_mmmsca.brats.phantoms import write_phantom
 
 OLD, NEW = (["_t1", "_t1ce", "_t2", "_flair", "_seg"], 4), (["-t1n", "-t1c", "-t2w", "-t2f", "-seg"], 3)
 OFFICIAL = {
@@ -99,7 +99,10 @@ def test_uncompressed_linked_and_overlapping_sources_give_the_same_dataset(mmsca
     ("suffix", "spoil", "cause"),
     [
         ("t1ce", os.remove, "is missing"),
-        ("seg", os.remove, "is missing"),
+        ("t2", lambda path: rewrite(path, lambda image: np.roll(image, 2, 1)), "is shifted"),
+        ("seg", lambda path: rewrite(path, lambda mask: np.roll(mask, 12, 0)), "outside the brain"),
+        ("t2", lambda path: shutil.copy(path.with_name(f"{CASE}_t1.nii.gz"), path), "the same image"),
+        ("t2", lambda path: path.write_bytes(path.read_bytes()[:-8] + bytes(8)), "cannot be read"),
         ("seg", lambda path: rewrite(path, lambda mask: np.minimum(mask, 3)), "unknown label 3"),
         ("seg", lambda path: rewrite(path, lambda mask: mask * 0.5), "unknown label 0.5"),
         ("seg", lambda path: rewrite(path, affine=np.eye(4)), "affines differ"),
@@ -119,8 +122,10 @@ def test_a_bad_case_is_named_and_nothing_is_written(mmsca, raw, case, suffix, sp
 
 
 def test_an_edition_with_unknown_labels_is_refused(mmsca, raw, case):
-    (case.parent / "BraTS-PED-00001-000-t1n.nii.gz").touch()
-    assert "BraTS-PED-00001-000" in mmsca("convert", case.parent, "-d", 1, fails=True)
+    for path in list(case.iterdir()):
+        path.rename(path.with_name(path.name.replace(CASE, "BraTS-PED-00001-000")))
+    message = mmsca("convert", case.parent, "-d", 1, "--skip-bad", fails=True)
+    assert "BraTS-PED-00001-000" in message and "--label-map" in message
 
 
 def test_missing_and_empty_sources_are_refused(mmsca, raw, case, tmp_path):
@@ -147,27 +152,91 @@ def test_the_script_converts(case, tmp_path):
     assert len(list((tmp_path / "nnUNet_raw" / DATASET / "imagesTr").iterdir())) == 8
 
 
-def test_one_scan_under_two_names_stays_in_one_fold(mmsca, raw, tmp_path):
-    write_phantoms(tmp_path / "2021", count=6)
-    write_phantom(tmp_path / "2023", "BraTS-GLI-00009-000", seed=4)
-    mmsca("convert", tmp_path / "2021", tmp_path / "2023", "-d", 1)
-    folds = [split["val"] for split in json.loads((raw / DATASET / "splits_final.json").read_text())]
-    assert [("BraTS-GLI-00009-000" in fold) for fold in folds] == [("BraTS2021_Phantom_004" in fold) for fold in folds]
+def test_all_bad_cases_are_listed_at_once_and_skipped_only_on_request(convert, case):
+    empty, cut, odd = case.with_name("BraTS2021_00002"), "BraTS2021_00003", "BraTS2021_00004"
+    empty.mkdir()
+    for name in ("t1", "t2"):
+        (case / f"{CASE}_{name}.nii.gz").write_bytes(b"")
+    (write_phantom(case.parent, cut, seed=3) / f"{cut}_flair.nii.gz").unlink()
+    rewrite(write_phantom(case.parent, odd, seed=4) / f"{odd}_seg.nii.gz", lambda mask: mask * 7)
+    message = convert(case.parent, fails=True)
+    assert all(part in message for part in (f"{CASE}_t1.", f"{CASE}_t2.", empty.name, cut, odd, "--skip-bad"))
+    dataset = convert(case.parent, "--skip-bad")
+    assert {path.name[:15] for path in dataset.rglob("*.nii.gz")} == {"BraTS2021_00000"}
+    assert len(json.loads((dataset / "conversion.json").read_text())["skipped"]) == 4
 
 
-@given(st.lists(st.integers(1, 3), min_size=5, max_size=30))
-def test_no_patient_is_on_both_sides_of_a_split(scan_counts):
-    cases = [f"BraTS-GLI-{patient:05d}-{scan:03d}" for patient, n in enumerate(scan_counts) for scan in range(n)]
-    splits = make_splits(group_by_patient({case: case for case in cases}))
-    assert sorted(case for split in splits for case in split["val"]) == cases
-    for split in splits:
-        assert sorted(split["train"] + split["val"]) == cases
-        assert not {case[:-4] for case in split["train"]} & {case[:-4] for case in split["val"]}
+def test_a_training_case_needs_its_mask_and_any_other_is_named_and_left_out(convert, case):
+    (case / f"{CASE}_seg.nii.gz").unlink()
+    assert len(list((convert(case.parent) / "labelsTr").iterdir())) == 1 and CASE in convert.log
+    assert "no case with a mask" in convert(case, fails=True)
+    training = case.parent.rename(case.parent.with_name("BraTS2021_Training_Data"))
+    assert f"is missing {CASE}_seg.nii.gz" in convert(training, fails=True)
 
 
-@given(st.sets(st.text("aB_01", min_size=1), min_size=5, max_size=30))
-def test_with_one_scan_each_the_folds_are_nnunets(cases):
-    assert make_splits(group_by_patient({case: case for case in cases})) == generate_crossval_split(sorted(cases))
+@pytest.mark.parametrize(("suffix", "axis"), [("t2", 0), ("t1ce", 1), ("seg", 0)])
+def test_voxels_that_are_flipped_under_an_unchanged_header_are_noticed(convert, case, suffix, axis):
+    for path in case.iterdir():  # A real head is not symmetric, and its tumour lies to one side.
+        rewrite(path, lambda array: np.roll(array, (3, 2), (0, 1)))
+    rewrite(case / f"{CASE}_{suffix}.nii.gz", lambda array: np.flip(array, axis))
+    message = convert(case, fails=True)
+    assert f"{CASE}_{suffix}.nii.gz is" in message and ("flipped" in message or "shifted" in message)
+
+
+def test_a_sequence_that_was_cut_off_is_no_fault(convert, case):
+    rewrite(case / f"{CASE}_flair.nii.gz", lambda image: image * (np.arange(image.shape[2]) < 19))
+    assert (convert(case) / "labelsTr" / f"{CASE}.nii.gz").exists()
+
+
+def test_a_huge_header_is_refused_before_its_voxels_are_allocated(convert, case):
+    header = nibabel.Nifti1Header()
+    header.set_data_shape((30000,) * 3)
+    (case / f"{CASE}_t1.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(4)))
+    assert "at most 2^28 voxels" in convert(case, fails=True)
+
+
+@pytest.mark.parametrize("labels", ["regions", "classes"])
+@pytest.mark.parametrize("scan", ["100", "000"])
+def test_2024s_cavity_has_its_own_output_and_is_no_part_of_the_tumour(mmsca, convert, tmp_path, labels, scan):
+    for seed in range(3):
+        for path in list(write_phantom(tmp_path / "made", f"BraTS-GLI-0000{seed}-100", seed=seed).iterdir()):
+            move(path, tmp_path / "in" / path.name.replace("-100-", f"-{scan}-"))
+    mask, name = voxels(tmp_path / f"in/BraTS-GLI-00002-{scan}-seg.nii.gz"), f"BraTS-GLI-00002-{scan}"
+    dataset = convert(tmp_path / "in", "--labels", labels)
+    described, converted = (
+        json.loads((dataset / "dataset.json").read_text()),
+        voxels(dataset / f"labelsTr/{name}.nii.gz"),
+    )
+    outputs = LabelManager(described["labels"], described.get("regions_class_order"))
+    assert (mask == 4).any() and np.array_equal(converted == described["labels"]["resection cavity"], mask == 4)
+    if labels == "regions":
+        meanings = [np.unique(mask[np.isin(converted, region)]).tolist() for region in outputs.foreground_regions]
+        assert meanings == [[1, 2, 3], [1, 3], [3], [4]]
+    mmsca("evaluate", tmp_path / "in", dataset / "labelsTr", "-o", tmp_path / "scores.csv")
+    sizes = pd.read_csv(tmp_path / "scores.csv").query("case == @name").set_index("region")["predicted_voxels"]
+    assert (sizes["RC"], sizes["WT"]) == ((mask == 4).sum(), np.isin(mask, (1, 2, 3)).sum())
+
+
+def test_a_source_that_contradicts_its_edition_is_refused_until_the_edition_is_given(convert, tmp_path):
+    for seed, enhancing in enumerate((4, 4, 1)):  # The last is low-grade, and would pass by itself.
+        mask = next(write_phantom(tmp_path / "in", f"BraTS-GLI-0000{seed}-000", seed=seed).glob("*seg*"))
+        rewrite(mask, lambda labels, enhancing=enhancing: np.uint8([0, 1, 2, enhancing])[labels])
+    message = convert(tmp_path / "in", "--skip-bad", fails=True)
+    assert "unknown label 4" in message and "--edition" in message
+    dataset = convert(tmp_path / "in", "--edition", "2021")
+    assert np.unique(voxels(dataset / "labelsTr/BraTS-GLI-00000-000.nii.gz")).tolist() == [0, 1, 2, 3]
+
+
+def test_a_terminated_conversion_leaves_nothing(tmp_path):
+    case = write_phantom(tmp_path / "in", CASE, seed=0)
+    (case / f"{CASE}_t2.nii.gz").unlink()
+    os.mkfifo(case / f"{CASE}_t2.nii.gz")
+    with start("mmsca", "convert", case, "-d", 1, root=tmp_path) as process:
+        with (case / f"{CASE}_t2.nii.gz").open("wb"):  # Opens once the conversion is reading it.
+            assert list((tmp_path / "nnUNet_raw").iterdir())
+            process.terminate()
+        assert process.wait() == 143
+    assert not list((tmp_path / "nnUNet_raw").iterdir())
 
 
 @pytest.mark.skipif(not REAL_DATA.exists(), reason="needs real BraTS cases")

@@ -16,6 +16,7 @@ from nnunet_mmmsca.brats.editions import BRATS_SHAPE
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.brats.masks import find_masks
 from nnunet_mmmsca.brats.phantoms import write_phantoms
+from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.evaluation.overlap import region_mask
@@ -35,7 +36,7 @@ def bench_evaluate(*, reference: Path | None = None, prediction: Path | None = N
     with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as folder:
         scratch, data = Path(folder), "given" if reference else "generated"
         folders = (reference, prediction) if reference and prediction else _generate(scratch)
-        pairs = pair_masks(*folders, chill=True)
+        pairs = pair_masks(*map(read_source, folders), chill=True)
         ours, first = _timed(lambda: evaluate(*folders, scratch / "scores.csv", chill=True))
         _, again = _timed(lambda: evaluate(*folders, scratch / "scores.csv", chill=True))
         theirs, peer = _timed(lambda: {key: value for pair in pairs for key, value in _peer_hd95(pair).items()})
@@ -87,7 +88,7 @@ def _generate(scratch: Path) -> tuple[Path, Path]:
     reference, prediction, random = scratch / "reference", scratch / "prediction", np.random.default_rng(0)
     write_phantoms(reference, count=GENERATED_CASES, shape=BRATS_SHAPE)
     prediction.mkdir()
-    for case, mask in find_masks(reference, flag="").items():
+    for case, mask in find_masks(read_source(reference), advice="").items():
         volume = Volume.read(mask.path)
         labels = np.roll(volume.voxels, (2, -1, 1), axis=(0, 1, 2))
         for x, y, z in random.integers((55, 40, 10), (180, 195, 140), (FALSE_LESIONS, 3)):

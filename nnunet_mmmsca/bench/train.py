@@ -10,24 +10,20 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
 from nnunetv2.paths import nnUNet_preprocessed
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_mmmsca.bench.machine import describe_machine
+from nnunet_mmmsca.bench.machine import describe_device, describe_machine
+from nnunet_mmmsca.bench.phantoms import plan_on_phantoms
 from nnunet_mmmsca.bench.train_worker import Job, Timing
-from nnunet_mmmsca.brats.cases import find_cases
-from nnunet_mmmsca.brats.editions import BRATS_SHAPE
-from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.brats.splits import FOLDS
+from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.parallel import usable_cores
 from nnunet_mmmsca.study import prepare
 from nnunet_mmmsca.study.options import StudyOptions
-from nnunet_mmmsca.study.study import choose_device
 from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.training.engine.arithmetic import has_bfloat16
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.training.lookup import find_trainer
 from nnunet_mmmsca.training.schedule import Schedule
@@ -57,7 +53,8 @@ def bench_train(
         if dataset_id is None:
             workspace = Workspace(scratch)
             stack.enter_context(workspace.claimed())
-            experiment = _generate(workspace, StudyOptions(configuration=configuration, preset=preset))
+            experiment = plan_on_phantoms(workspace, StudyOptions(configuration=configuration, preset=preset))
+            prepare.preprocess_once(workspace, experiment)
         else:
             experiment = _find(dataset_id, plans, configuration)
         job = Job(
@@ -69,15 +66,6 @@ def bench_train(
         }
     data = f"{FOLDS} generated cases of BraTS size, few enough to be cached" if dataset_id is None else job.dataset
     return "\n".join([_setting(experiment, data, device), "", *_table(timings, device)])
-
-
-def _generate(workspace: Workspace, options: StudyOptions) -> prepare.Experiment:
-    log.info("Generating %d cases of BraTS size.", FOLDS)
-    write_phantoms(workspace.root / "phantoms", count=FOLDS, shape=BRATS_SHAPE)
-    prepare.convert_once(workspace, find_cases([workspace.root / "phantoms"]), labels="regions")
-    experiment = prepare.plan_once(workspace, options)
-    prepare.preprocess_once(workspace, experiment)
-    return experiment
 
 
 def _find(dataset_id: int, plans: str, configuration: str) -> prepare.Experiment:
@@ -118,12 +106,9 @@ def _run(job: Job, scratch: Path) -> list[Timing]:
 
 def _setting(experiment: prepare.Experiment, data: str, device: str) -> str:
     configuration = experiment.configuration
-    where = (
-        torch.cuda.get_device_name() if device == "cuda" else f"CPU {'with' if has_bfloat16() else 'without'} bfloat16"
-    )
     return (
         f"{experiment.name} on {data}: patch {'×'.join(map(str, configuration.patch_size))}, "
-        f"batch {configuration.batch_size}.\n{where}; {describe_machine('torch', 'nnunetv2')}."
+        f"batch {configuration.batch_size}.\n{describe_device(device)}; {describe_machine('torch', 'nnunetv2')}."
     )
 
 

@@ -1,98 +1,192 @@
-"""Finding the cases in downloaded folders."""
+"""The cases in the sources, each with one file for each of its parts."""
 
-import os
+import functools
+import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from nnunet_mmmsca.brats.editions import EDITIONS, MASK_SUFFIX, Edition, edition_of
-from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.brats.editions import CHANNELS, DECATHLON_CHANNELS, MASK_SUFFIX, Edition, edition_of, official_name
+from nnunet_mmmsca.brats.labelling import Labelling, label_groups
+from nnunet_mmmsca.brats.layouts import Group, merge
+from nnunet_mmmsca.brats.names import MASK, STACK, classify, nifti_stem, role_named
+from nnunet_mmmsca.brats.schemes import Scheme, dataset_folder
+from nnunet_mmmsca.brats.sources import Source
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_json
 
-_SUFFIXES = sorted({MASK_SUFFIX, *(suffix for edition in EDITIONS for suffix in edition.suffixes)})
-FILE_NAME = re.compile(rf"(?P<case>[^.].*)[-_](?P<suffix>{'|'.join(_SUFFIXES)})\.nii(\.gz)?", re.IGNORECASE)
+log = logging.getLogger(__name__)
 
-SOURCES_FILE = "sources.json"  # In a converted dataset: the edition, grade and digest of each case.
-
-Candidates = dict[str, list[Path]]  # By suffix.
+_TRAINING = re.compile(r"train|^[HL]GG$|^imagesTr$", re.IGNORECASE)
+_HELD_BACK = re.compile(r"valid|test", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    edition: Edition
-    images: tuple[Path, ...]  # In the order of CHANNELS.
-    mask: Path
+    images: Mapping[str, Path]  # By channel.
+    edition: Edition | None = None
+    stack: tuple[str, ...] = ()  # The order of the channels, if they share one 4D file.
+    mask: Path | None = None
+    scheme: Scheme | None = None
+    patient: str | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [*dict.fromkeys(self.images.values()), *([self.mask] if self.mask else [])]
 
 
-def grade_of(mask: Path) -> str | None:
-    """Up to 2019 the cases lie in a folder for each grade."""
-    folder = mask.absolute().parent.parent.name.upper()
-    return folder if folder in ("HGG", "LGG") else None
+@dataclass
+class Found:
+    """Sorted by name."""
+
+    cases: list[Case] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    unlabelled: list[str] = field(default_factory=list)
 
 
-def find_cases(sources: Sequence[Path]) -> list[Case]:
-    """Every labelled case at any depth below the sources, sorted by name. An incomplete case is an error."""
-    cases, problems = [], []
-    for name, candidates in sorted(_candidates(sources).items()):
+def find_scans(sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None) -> Found:
+    """Cases to segment. `numbering` is the meaning of `_0000` and so on where no `dataset.json` gives it."""
+    found = Found()
+    for group, labelling, _ in _pooled(sources, (), ()):
         try:
-            cases.append(_case(name, candidates))
+            images, stack = _images(group, labelling.edition, channels, numbering)
+            found.cases.append(Case(group.name, images, labelling.edition, stack))
         except MMSCAError as error:
-            problems.append(str(error))
-    raise_if_any(problems)
-    return cases
-
-
-def _candidates(sources: Sequence[Path]) -> dict[str, Candidates]:
-    found: dict[str, Candidates] = defaultdict(dict)
-    for source in sources:
-        if not source.is_dir():
-            raise MMSCAError(f"{source} is not a folder." if source.exists() else f"{source} does not exist.")
-        matches = [(match, path) for path in files_below(source) if (match := FILE_NAME.fullmatch(path.name))]
-        if not matches:
-            raise MMSCAError(
-                f"{source} holds no BraTS case: no file below it is named like "
-                "BraTS2021_00000_t1.nii.gz or BraTS-GLI-00000-000-t1n.nii.gz."
-            )
-        for match, path in matches:
-            paths = found[match["case"]].setdefault(match["suffix"].lower(), [])
-            if not any(path.samefile(other) for other in paths):  # Sources may overlap.
-                paths.append(path)
+            found.problems[group.name] = str(error)
     return found
 
 
-def files_below(source: Path) -> Iterator[Path]:
-    """Follows links to folders, each once. A folder that cannot be read is an error, not a case fewer."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    visited = set()
-    for folder, children, names in os.walk(source, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
-            children.clear()
-            continue
-        visited.add(real)
-        children[:] = sorted(child for child in children if not child.startswith("."))
-        yield from (Path(folder, name) for name in sorted(names))
-
-
-def _case(name: str, candidates: Candidates) -> Case:
-    folder = next(iter(candidates.values()))[0].parent
-    edition = edition_of(name)
-    if edition is None:
-        known = ", ".join(edition.prefix for edition in EDITIONS)
-        raise MMSCAError(f"{name} in {folder} is of no edition whose labels we know. Names start with {known}.")
-    if missing := [suffix for suffix in (*edition.suffixes, MASK_SUFFIX) if suffix not in candidates]:
-        files = ", ".join(edition.file_name(name, suffix) for suffix in missing)
-        raise MMSCAError(f"{name} is missing {files} in {folder}.")
-    images = tuple(_only(name, suffix, candidates) for suffix in edition.suffixes)
-    return Case(name, edition, images, _only(name, MASK_SUFFIX, candidates))
+def find_labelled(sources: Sequence[Source], *, editions: Sequence[str] = (), label_maps: Sequence[str] = ()) -> Found:
+    """Cases to train on. Give an edition or a label map once for all sources, or once for each."""
+    found = Found()
+    unknown: list[Case] = []
+    for group, labelling, source in _pooled(sources, editions, label_maps):
+        try:
+            if not group.masks and group.files and not _needs_mask(group, source):
+                found.unlabelled.append(group.name)
+                continue
+            images, stack = _images(group, labelling.edition, CHANNELS, None)
+            if not group.masks:
+                raise _missing(group, labelling.edition, [MASK])
+            mask = group.only(group.mask_role)
+            case = Case(group.name, images, labelling.edition, stack, mask, labelling.scheme, group.patient)
+            (found.cases if case.scheme and case.scheme.is_brats and not case.scheme.ignored else unknown).append(case)
+        except MMSCAError as error:
+            found.problems[group.name] = str(error)
+    if unknown:
+        raise MMSCAError(
+            f"Cannot tell what the labels of {unknown[0].name} in {unknown[0].mask} mean ({len(unknown)} such cases): "
+            "it is not named as in an edition that we know, and no dataset.json declares BraTS's tissues. "
+            "Give --edition, or a --label-map such as 1=necrosis,2=oedema,3=enhancing."
+        )
+    return found
 
 
-def _only(name: str, suffix: str, candidates: Candidates) -> Path:
-    first, *others = candidates[suffix]
-    if others:
-        raise MMSCAError(f"{name} has more than one {suffix} file: {first} and {others[0]}.")
-    return first
+def case_of_files(images: Mapping[str, Path]) -> Case:
+    """Named after the first file."""
+    paths = {channel: path.absolute() for channel, path in images.items()}
+    names = {channel: classify(path, path.parent) for channel, path in paths.items()}
+    for channel, named in names.items():
+        if named and named.role in (*CHANNELS, MASK) and named.role != channel:
+            log.warning("%s is given as %s, but is named like %s.", named.path, channel, named.role)
+    named, path = next(zip(names.values(), paths.values(), strict=True))
+    name = official_name(named.case if named else nifti_stem(path.name) or path.stem)
+    return Case(name, images, edition_of(name))
+
+
+def declared_channels(dataset: Mapping[str, Any]) -> tuple[str, ...]:
+    """In order, and spelt as in CHANNELS where they are recognised."""
+    names = dataset.get("channel_names") or dataset.get("modality") or {}
+    return tuple(role_named(names[key].strip()) or names[key] for key in sorted(names, key=int))
+
+
+def _pooled(
+    sources: Sequence[Source], editions: Sequence[str], label_maps: Sequence[str]
+) -> list[tuple[Group, Labelling, Source]]:
+    first: dict[str, tuple[Labelling, Source]] = {}
+    choices = _per_source(editions, sources, "--edition"), _per_source(label_maps, sources, "--label-map")
+    for source, edition, label_map in zip(sources, *choices, strict=True):
+        if not any(group.has_images for group in source.groups):
+            raise MMSCAError(
+                f"{source.given} holds no BraTS case: no file in it is named like BraTS2021_00000_t1.nii.gz, "
+                "BraTS-GLI-00000-000-t1n.nii.gz, CASE/t1.nii.gz, t1/CASE.nii.gz or CASE_0000.nii.gz."
+            )
+        labellings = label_groups(source.groups, edition=edition, label_map=label_map)
+        for group, labelling in zip(source.groups, labellings, strict=True):
+            if (key := group.name.casefold()) not in first or group.masks:
+                first[key] = labelling, source
+    groups = merge(group for source in sources for group in source.groups)
+    return [(group, *first[key]) for key, group in sorted(groups.items(), key=lambda item: item[1].name)]
+
+
+def _per_source(values: Sequence[str], sources: Sequence[Source], flag: str) -> list[str | None]:
+    if len(values) not in (0, 1, len(sources)):
+        raise MMSCAError(
+            f"Give {flag} once, or once for each of the {len(sources)} sources, with auto where not needed."
+        )
+    each = list(values) if len(values) > 1 else [values[0] if values else "auto"] * len(sources)
+    return [None if value.lower() == "auto" else value for value in each]
+
+
+def _images(
+    group: Group, edition: Edition | None, channels: Sequence[str], numbering: Sequence[str] | None
+) -> tuple[dict[str, Path], tuple[str, ...]]:
+    if not group.files:
+        raise MMSCAError(f"{group.name} has no scan or mask in {group.folder}.")
+    digits = sorted(role for role in group.files if role.isdecimal())
+    if STACK in group.files:
+        order = _described_channels(group.files[STACK][0].parent) or DECATHLON_CHANNELS
+        roles = dict.fromkeys(order, STACK)
+    elif digits and not group.files.keys() >= set(channels):
+        described = _described_channels(group.files[digits[0]][0].parent) or numbering
+        if described is None:
+            raise MMSCAError(f"No dataset.json says which sequence {group.files[digits[0]][0]} is.")
+        roles = {channel: str(index) for index, channel in enumerate(described)}
+    else:
+        roles = {}
+    wanted = {channel: roles.get(channel, channel) for channel in channels}
+    if missing := [role for role in wanted.values() if role not in group.files]:
+        raise _missing(group, edition, missing)
+    return {channel: group.only(role) for channel, role in wanted.items()}, tuple(roles) if STACK in group.files else ()
+
+
+def _described_channels(folder: Path) -> tuple[str, ...] | None:
+    """Only of a dataset's own image folders: a `dataset.json` in any other describes predictions."""
+    described = dataset_folder(folder) if folder.name in ("imagesTr", "imagesTs") else None
+    return _read_channels(file := described / "dataset.json", file.stat().st_mtime_ns) if described else None
+
+
+@functools.lru_cache(maxsize=4)
+def _read_channels(file: Path, modified: int) -> tuple[str, ...] | None:
+    try:
+        channels = declared_channels(read_json(file))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise MMSCAError(f"{file} does not list its channels as nnU-Net does, by number.") from error
+    return channels if set(channels) & set(CHANNELS) else None
+
+
+def _missing(group: Group, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:
+    suffixes = (
+        dict(zip(CHANNELS, edition.suffixes, strict=True), seg=MASK_SUFFIX) if edition and edition.suffixes else {}
+    )
+    names = [
+        edition.file_name(group.name, suffixes[role])
+        if edition and role in suffixes
+        else f"{group.name}_000{role}.nii.gz"
+        if role.isdecimal()
+        else f"its {role} file"
+        for role in roles
+    ]
+    return MMSCAError(f"{group.name} is missing {', '.join(names)} in {group.folder}.")
+
+
+def _needs_mask(group: Group, source: Source) -> bool:
+    """Whether the nearest name that tells, of the case and the folders from there up, is that of a training set."""
+    folders = [folder.name for folder in (group.folder, *group.folder.parents) if folder.is_relative_to(source.path)]
+    for name in (group.name, *folders):
+        if (training := _TRAINING.search(name)) or _HELD_BACK.search(name) or name == "imagesTs":
+            return bool(training) and not _HELD_BACK.search(name)
+    return False

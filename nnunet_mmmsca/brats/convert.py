@@ -1,46 +1,55 @@
-"""BraTS folders to an nnU-Net dataset."""
+"""BraTS downloads to an nnU-Net dataset."""
 
-import gzip
-import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import nibabel
 import numpy as np
 from nnunetv2.dataset_conversion.generate_dataset_json import generate_dataset_json
 from nnunetv2.paths import nnUNet_raw
 from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
 
-from nnunet_mmmsca.brats.cases import SOURCES_FILE, Case, find_cases, grade_of
-from nnunet_mmmsca.brats.editions import CHANNELS
+from nnunet_mmmsca.brats import records, splits
+from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
+from nnunet_mmmsca.brats.editions import CHANNELS, official_name
+from nnunet_mmmsca.brats.identity import Identities, find_aliases, identify
 from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
+from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.phantoms import PHANTOM_MARK
-from nnunet_mmmsca.brats.splits import FOLDS, group_by_patient, make_splits
-from nnunet_mmmsca.brats.volumes import Volume
-from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import atomic_folder, read_json, write_json
-from nnunet_mmmsca.parallel import map_cases
+from nnunet_mmmsca.brats.scans import check_mask, fingerprint, read_scan
+from nnunet_mmmsca.brats.sources import Source, open_sources
+from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress, is_compressed, open_nifti
+from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
+from nnunet_mmmsca.files import atomic_folder, write_json
+from nnunet_mmmsca.parallel import try_cases
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Converted:
-    scan_digest: str
+    fingerprints: tuple[str, ...]
     files_digest: str
     synthetic: bool
 
 
-def convert(sources: Sequence[Path], dataset_id: int, *, labels: LabelMode = "regions", name: str = "BraTS") -> Path:
-    """Pool the cases below `sources` into a new dataset in `$nnUNet_raw`, and return its folder.
+def convert(
+    sources: Sequence[Path],
+    dataset_id: int,
+    *,
+    labels: LabelMode = "regions",
+    name: str = "BraTS",
+    options: ConversionOptions = ConversionOptions(),  # noqa: B008 (frozen)
+) -> Path:
+    """Pool the cases in `sources` into a new dataset in `$nnUNet_raw`, and return its folder.
 
     Example:
-        convert([Path("MICCAI_BraTS2020_TrainingData")], 1)  # $nnUNet_raw/Dataset001_BraTS
+        convert([Path("MICCAI_BraTS2020_TrainingData.zip")], 1)  # $nnUNet_raw/Dataset001_BraTS
     """
     if not nnUNet_raw.get():
         raise MMSCAError("nnUNet_raw is not set. Set it to the folder that holds nnU-Net's raw datasets.")
@@ -51,92 +60,170 @@ def convert(sources: Sequence[Path], dataset_id: int, *, labels: LabelMode = "re
     if taken := list(find_candidate_datasets(dataset_id)):
         raise MMSCAError(f"Dataset ID {dataset_id} is already in use by {taken[0]}. Choose another.")
     folder = Path(nnUNet_raw, f"Dataset{dataset_id:03d}_{name}")
-    write_dataset(find_cases(sources), folder, labels=labels)
+    with open_sources(sources, output=folder.parent, ignore=[folder.parent]) as opened:
+        write_dataset(opened, folder, labels=labels, options=options)
     return folder
 
 
-def write_dataset(cases: Sequence[Case], folder: Path, *, labels: LabelMode) -> None:
-    """Check and convert every case. `folder` appears only if all of them are sound."""
+def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode, options: ConversionOptions) -> None:
+    """Check and convert every case. `folder` appears only if all of them are sound, or the bad ones may be skipped."""
+    found = find_labelled(sources, editions=options.editions, label_maps=options.label_maps)
+    aliases = find_aliases(sources)
+    own_splits = _own_splits(options.splits, found) if isinstance(options.splits, Path) else []
     with atomic_folder(folder) as staged:
-        (staged / "imagesTr").mkdir()
-        (staged / "labelsTr").mkdir()
-        converted = map_cases(partial(_convert_case, staged), cases, title="Converting")
-        pairs = list(zip(cases, converted, strict=True))
-        write_json(
-            staged / SOURCES_FILE,
-            {
-                c.name: {"edition": c.edition.name, "grade": grade_of(c.mask), "sha256": done.files_digest}
-                for c, done in pairs
-            },
+        converted, skipped = _convert_cases(found, staged, skip_bad=options.skip_bad)
+        cases = {case.name: case for case in found.cases if case.name in converted}
+        identities = identify(
+            list(cases.values()),
+            {name: done.fingerprints for name, done in converted.items()},
+            aliases,
+            needed={name for split in own_splits for side in split.values() for name in side},
         )
-        patients = group_by_patient({case.name: done.scan_digest for case, done in pairs})
-        if len(patients) >= FOLDS:
-            write_json(staged / "splits_final.json", make_splits(patients))
-        _describe(staged, cases, labels=labels, synthetic=any(done.synthetic for done in converted))
-    log.info("Converted %d cases of %d patients.", len(cases), len(patients))
+        _drop_copies(staged, identities)
+        patient_of = {name: names[0] for names in identities.patients for name in names}
+        test = _split(staged, identities.patients, patient_of, own_splits, options)
+        entries = {
+            name: {
+                "edition": case.edition and case.edition.name,
+                "grade": records.grade_of(case.files[-1]) or (aliases[name].grade if name in aliases else None),
+                "patient": patient_of[name],
+                "sha256": converted[name].files_digest,
+            }
+            for name, case in cases.items()
+            if name in patient_of
+        }
+        write_json(staged / records.SOURCES_FILE, entries)
+        conversion = {"settings": records.settings_of(options), "skipped": skipped, "copies": identities.copies}
+        write_json(staged / records.CONVERSION_FILE, conversion)
+        synthetic = any(done.synthetic for done in converted.values())
+        _describe(staged, [cases[name] for name in entries], len(test), labels=labels, synthetic=synthetic)
+    held_out = f" {len(test)} cases are held out in imagesTs and labelsTs." if test else ""
+    log.info("Converted %d cases of %d patients.%s", len(entries), len(identities.patients), held_out)
 
 
-def was_made_from(folder: Path, cases: Sequence[Case]) -> bool:
-    """Whether the dataset in `folder` came from exactly these files, wherever they lie now."""
-    recorded = {name: source["sha256"] for name, source in read_json(folder / SOURCES_FILE).items()}
-    if recorded.keys() != {case.name for case in cases}:
-        return False
-    return map_cases(_files_digest, cases, title="Checking") == [recorded[case.name] for case in cases]
+def _own_splits(file: Path, found: Found) -> list[splits.Split]:
+    """Spelt as the sources spell the cases."""
+    known = {name.casefold(): name for name in (*(case.name for case in found.cases), *found.problems)}
+    given = splits.read_splits(file)
+    named = {name for split in given for side in split.values() for name in side}
+    if unknown := [official_name(name) for name in named if name.casefold() not in known]:
+        raise MMSCAError(f"{file} names cases that the sources do not hold: {listed(unknown)}.")
+    return [{side: [known[name.casefold()] for name in names] for side, names in split.items()} for split in given]
+
+
+def _convert_cases(found: Found, dataset: Path, *, skip_bad: bool) -> tuple[dict[str, _Converted], dict[str, str]]:
+    """Returns the sound cases, and the cause of each other."""
+    for folder in ("imagesTr", "labelsTr"):
+        (dataset / folder).mkdir()
+    if found.unlabelled:
+        log.warning("Leaving out %d cases that have no mask: %s.", len(found.unlabelled), listed(found.unlabelled))
+    outcomes = try_cases(partial(_convert_case, dataset), found.cases, title="Converting")
+    by_name = {case.name: outcome for case, outcome in zip(found.cases, outcomes, strict=True)}
+    converted = {name: outcome for name, outcome in by_name.items() if isinstance(outcome, _Converted)}
+    problems = dict(sorted((found.problems | {n: str(e) for n, e in by_name.items() if n not in converted}).items()))
+    contradicted = _contradicted(found.cases, outcomes)
+    if problems and (not skip_bad or not converted or contradicted):
+        advice = "" if skip_bad or contradicted else "--skip-bad leaves bad cases out."
+        if any(isinstance(outcome, UnknownLabelError) for outcome in outcomes):
+            advice = f"If a source has other labels than its names say, give --edition or --label-map. {advice}"
+        raise_if_any(list(problems.values()), advice=advice)
+    if not converted:
+        raise MMSCAError("The sources hold no case with a mask, and training needs them.")
+    for problem in problems.values():
+        log.warning("Skipped: %s", problem)
+    return converted, problems
+
+
+def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
+    """Skipping would then keep just the cases without enhancing tumour, under labels that are not theirs."""
+    schemes = [case.scheme and case.scheme.name for case in cases]
+    odd = Counter(scheme for scheme, o in zip(schemes, outcomes, strict=True) if isinstance(o, UnknownLabelError))
+    return any(count > 1 and count > schemes.count(scheme) / 4 for scheme, count in odd.items())
 
 
 def _convert_case(dataset: Path, case: Case) -> _Converted:
-    images = [_read_image(path) for path in case.images]
-    mask = Volume.read(case.mask)
-    for volume in (*images[1:], mask):
-        volume.require_grid_of(images[0])
-    tissues = mask.relabelled(case.edition.labels, scheme=f"BraTS {case.edition.name}")
-    # The image's affine, not the mask's: they may differ by rounding, which nnU-Net's integrity check reports.
-    converted = nibabel.Nifti1Image(tissues, images[0].affine, images[0].header, dtype=np.uint8)
-    nibabel.save(converted, dataset / "labelsTr" / f"{case.name}.nii.gz")
-    for channel, path in enumerate(case.images):
-        _copy_compressed(path, dataset / "imagesTr" / f"{case.name}_{channel:04d}.nii.gz")
+    assert case.mask and case.scheme
+    scan = read_scan(case)
+    grid = scan[CHANNELS[0]]
+    mask = Volume.read(case.mask).on_grid_of(grid)
+    tissues = mask.relabelled(case.scheme.labels, scheme=case.scheme.name)
+    check_mask(mask, tissues, scan)
+    *images, labels = _files(dataset, case.name)
+    labels.write_bytes(compress(grid.image_of(tissues)))
+    for channel, target in zip(CHANNELS, images, strict=True):
+        if not case.stack and _can_copy(case.images[channel], grid):
+            shutil.copyfile(case.images[channel], target)
+        else:
+            target.write_bytes(compress(grid.image_of(scan[channel].voxels)))
     return _Converted(
-        scan_digest=hashlib.sha256(images[0].voxels.astype(np.float32).ravel(order="F").data).hexdigest(),
-        files_digest=_files_digest(case),
-        synthetic=images[0].header["descrip"] == PHANTOM_MARK,
+        fingerprints=tuple(map(fingerprint, scan.values())),
+        files_digest=records.files_digest(case),
+        synthetic=grid.header["descrip"] == PHANTOM_MARK,
     )
 
 
-def _read_image(path: Path) -> Volume:
-    image = Volume.read(path)
-    low, high = image.voxels.min(), image.voxels.max()
-    if not np.isfinite([low, high]).all():
-        raise MMSCAError(f"{path} holds NaN or infinite values.")
-    if low == high:
-        raise MMSCAError(f"{path} is blank: every voxel is {low}.")
-    return image
+def _can_copy(path: Path, grid: Volume) -> bool:
+    """nnU-Net rejects a case whose headers differ at all, even by rounding."""
+    with open_nifti(path, header_only=True) as image:
+        zooms = image.header.get_zooms(), grid.image_of(grid.voxels).header.get_zooms()
+        return is_compressed(path) and zooms[0] == zooms[1] and np.array_equal(image.affine, grid.affine)
 
 
-def _copy_compressed(source: Path, target: Path) -> None:
-    if source.suffix.lower() == ".gz":
-        shutil.copyfile(source, target)
+def _files(dataset: Path, name: str, part: str = "Tr") -> list[Path]:
+    images = [dataset / f"images{part}" / f"{name}_{channel:04d}.nii.gz" for channel in range(len(CHANNELS))]
+    return [*images, dataset / f"labels{part}" / f"{name}.nii.gz"]
+
+
+def _drop_copies(dataset: Path, identities: Identities) -> None:
+    for name in identities.copies:
+        for file in _files(dataset, name):
+            file.unlink()
+    if pairs := [f"{name} (as {used})" for name, used in identities.copies.items()]:
+        log.warning("%d scans are already there under another name, and are used once: %s.", len(pairs), listed(pairs))
+
+
+def _split(
+    dataset: Path,
+    patients: splits.Patients,
+    patient_of: Mapping[str, str],
+    own: list[splits.Split],
+    options: ConversionOptions,
+) -> list[str]:
+    """Writes the folds, and returns the cases that it has moved to the test set."""
+    drawn = splits.draw(patients, splits.PAPER_SHARES if options.splits == "paper" else {"test": options.test_fraction})
+    sides = {side: sorted(name for names in group for name in names) for side, group in drawn.items()}
+    if own:
+        folds = [{side: [name for name in names if name in patient_of] for side, names in s.items()} for s in own]
+        if not all(names for fold in folds for names in fold.values()):
+            raise MMSCAError(f"Without the bad cases, a fold of {options.splits} would have an empty side.")
+        for leak in splits.leaks(folds, patient_of.__getitem__):
+            log.warning("%s leaks a patient. %s", options.splits, leak)
+        if unused := patient_of.keys() - {name for fold in folds for names in fold.values() for name in names}:
+            log.warning("No fold of %s uses %s.", options.splits, listed(unused))
+    elif options.splits == "paper":
+        folds = [{"train": sides["train"], "val": sides["val"]}]
     else:
-        target.write_bytes(gzip.compress(source.read_bytes(), compresslevel=1, mtime=0))
+        folds = splits.make_splits(drawn["train"]) if len(drawn["train"]) > 1 else []
+    if folds:
+        write_json(dataset / "splits_final.json", folds)
+    for name in sides["test"]:
+        for file, target in zip(_files(dataset, name), _files(dataset, name, "Ts"), strict=True):
+            target.parent.mkdir(exist_ok=True)
+            file.rename(target)
+    return sides["test"]
 
 
-def _files_digest(case: Case) -> str:
-    digest = hashlib.sha256()
-    for path in (*case.images, case.mask):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def _describe(dataset: Path, cases: Sequence[Case], *, labels: LabelMode, synthetic: bool) -> None:
-    editions = ", ".join(sorted({case.edition.name for case in cases}))
+def _describe(dataset: Path, cases: Sequence[Case], held_out: int, *, labels: LabelMode, synthetic: bool) -> None:
+    editions = ", ".join(sorted({case.edition.name if case.edition else "other" for case in cases}))
     generate_dataset_json(
         str(dataset),
         channel_names=dict(enumerate(CHANNELS)),
-        num_training_cases=len(cases),
+        num_training_cases=len(cases) - held_out,
         file_ending=".nii.gz",
         description="Synthetic phantoms" if synthetic else f"BraTS {editions}",
         license="The terms of each source apply.",
         converted_by="nnunet-mmmsca",
         overwrite_image_reader_writer="NibabelIOWithReorient",  # Editions store their voxels in different orientations.
         synthetic=synthetic,
-        **declare_labels(labels),
+        **declare_labels(labels, cavity=any(case.scheme and case.scheme.has_cavity for case in cases)),
     )

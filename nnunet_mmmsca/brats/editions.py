@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nnunet_mmmsca.brats.labels import Tissue
+from nnunet_mmmsca.errors import MMSCAError
 
 CHANNELS = ("T1", "T1ce", "T2", "Flair")  # The names and order in nnU-Net's own BraTS converters.
 MASK_SUFFIX = "seg"
@@ -27,6 +28,13 @@ class Edition:
     suffixes: tuple[str, ...]  # In the order of CHANNELS.
     labels: Mapping[int, Tissue]
     lesions: LesionRule = LesionRule()
+    rest: str = ".*"  # What follows the prefix in a case's name.
+
+    @property
+    def values(self) -> list[int]:
+        """The label of each `Tissue`. One that the edition lacks is background."""
+        value_of = {tissue: value for value, tissue in self.labels.items()}
+        return [value_of.get(tissue, 0) for tissue in Tissue]
 
     def file_name(self, case: str, suffix: str) -> str:
         return f"{case}{self.separator}{suffix}.nii.gz"
@@ -35,6 +43,8 @@ class Edition:
 _SHARED = {0: Tissue.BACKGROUND, 1: Tissue.NECROSIS, 2: Tissue.OEDEMA}
 _UNTIL_2021 = ("_", ("t1", "t1ce", "t2", "flair"), _SHARED | {4: Tissue.ENHANCING})
 _FROM_2023 = ("-", ("t1n", "t1c", "t2w", "t2f"), _SHARED | {3: Tissue.ENHANCING})
+_WITH_CAVITY = (*_FROM_2023[:2], _FROM_2023[2] | {4: Tissue.CAVITY})
+_ONE_FILE = ("", (), {0: Tissue.BACKGROUND, 1: Tissue.OEDEMA, 2: Tissue.NECROSIS, 3: Tissue.ENHANCING})
 
 EDITIONS = (
     Edition("2017", "Brats17_", *_UNTIL_2021),
@@ -42,18 +52,45 @@ EDITIONS = (
     Edition("2019", "BraTS19_", *_UNTIL_2021),
     Edition("2020", "BraTS20_", *_UNTIL_2021),
     Edition("2021", "BraTS2021_", *_UNTIL_2021),
-    Edition("2023-GLI", "BraTS-GLI-", *_FROM_2023),
+    GLIOMA := Edition("2023-GLI", "BraTS-GLI-", *_FROM_2023),
     Edition("2023-SSA", "BraTS-SSA-", *_FROM_2023),
     Edition("2023-MEN", "BraTS-MEN-", *_FROM_2023, LesionRule(dilations=1)),
     Edition("2023-MET", "BraTS-MET-", *_FROM_2023, LesionRule(dilations=1, ignored_up_to_mm3=2)),
+    POST_TREATMENT := Edition("2024-GLI", "BraTS-GLI-", *_WITH_CAVITY, rest=r"\d{5}-1\d\d"),
+    DECATHLON := Edition("Decathlon", "BRATS_", *_ONE_FILE, rest=r"\d{3}"),
 )
+DECATHLON_CHANNELS = ("Flair", "T1", "T1ce", "T2")
 
 
 def edition_of(case: str) -> Edition | None:
-    return next((edition for edition in EDITIONS if case.lower().startswith(edition.prefix.lower())), None)
+    """Of two editions with one prefix, the later has the narrower names."""
+    return next((e for e in reversed(EDITIONS) if re.fullmatch(e.prefix + e.rest, case, re.IGNORECASE)), None)
+
+
+def edition_named(name: str) -> Edition | None:
+    """By its whole name, its year or its task: `2023-MEN`, `2021`, `men`. A year alone means glioma."""
+    return next((e for e in EDITIONS if name.upper() in (e.name.upper(), *e.name.split("-"))), None)
+
+
+def require_edition(name: str) -> Edition:
+    if edition := edition_named(name):
+        return edition
+    raise MMSCAError(f"--edition is one of {', '.join(edition.name for edition in EDITIONS)}, not {name!r}.")
+
+
+def official_name(case: str) -> str:
+    """Restores the capitals of a BraTS name that was copied in another letter case."""
+    edition = edition_of(case)
+    if edition is None or case.startswith(edition.prefix):
+        return case
+    rest = case[len(edition.prefix) :].upper()
+    for word in ("Training", "Validation", "Testing", "WashU"):
+        rest = rest.replace(word.upper(), word)
+    return edition.prefix + rest
 
 
 def patient_of(case: str) -> str:
-    """From 2023 the last three digits number the scans of one patient."""
-    match = re.fullmatch(r"(BraTS-[A-Z]+-\d{5})-\d{3}", case, re.IGNORECASE)
-    return match[1] if match else case
+    """From 2023 the last three digits number the scans of one patient. From 2017 to 2019 only the prefix changed."""
+    if match := re.fullmatch(r"(BraTS-[A-Z]+-\d{5})-\d{3}", case, re.IGNORECASE):
+        return match[1]
+    return re.sub(r"^BraTS1[789]_", "BraTS_", case, flags=re.IGNORECASE)

@@ -1,52 +1,83 @@
-"""Finding the masks in a folder of references or predictions."""
+"""Finding the masks in a source of references or predictions."""
 
-import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnunet_mmmsca.brats.cases import FILE_NAME, files_below
-from nnunet_mmmsca.brats.editions import MASK_SUFFIX, edition_of
-from nnunet_mmmsca.brats.schemes import Scheme, folder_scheme, named_scheme
+from nnunet_mmmsca.brats.editions import CHANNELS, Edition, LesionRule, edition_named, edition_of, official_name
+from nnunet_mmmsca.brats.labelling import label_groups
+from nnunet_mmmsca.brats.layouts import Group, extends_a_case, merge
+from nnunet_mmmsca.brats.marks import read_mark
+from nnunet_mmmsca.brats.names import BARE_MASK, MASK, classify, nifti_stem
+from nnunet_mmmsca.brats.schemes import Scheme, named_scheme, scheme_by_label_4
+from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-
-_BARE = re.compile(r"(?P<case>[^.].*)\.nii(\.gz)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Mask:
     path: Path
     scheme: Scheme
+    edition: Edition | None = None  # If it is known to be another than the case's name suggests.
 
 
-def find_masks(source: Path, *, labels: str | None = None, flag: str) -> dict[str, Mask]:
-    """By case: `CASE.nii.gz` in `source` itself and, as in a download, `CASE_seg.nii.gz` at any depth."""
-    paths = _mask_paths(source)
+def find_masks(source: Source, *, labels: str | None = None, advice: str, predicted: bool = False) -> dict[str, Mask]:
+    """By case: the masks of a download, and `CASE.nii.gz` in the source itself. `advice` settles unknown labels."""
+    groups = _with_masks(source, predicted=predicted)
+    if not groups:
+        raise MMSCAError(f"{source.given} holds no mask named like CASE.nii.gz or CASE_seg.nii.gz.")
+    paths = _one_each(groups)
     if labels:
-        scheme = named_scheme(labels, flag=flag)
-        return {case: Mask(path, scheme) for case, path in paths.items()}
-    official = {
-        case: Mask(path, Scheme.of_edition(edition))
-        for case, path in paths.items()
-        if FILE_NAME.fullmatch(path.name) and (edition := edition_of(case))
-    }
-    if others := {case: path for case, path in paths.items() if case not in official}:
-        scheme = folder_scheme(source if source.is_dir() else source.parent, others, flag=flag)
-        return official | {case: Mask(path, scheme) for case, path in others.items()}
-    return official
+        scheme, edition = named_scheme(labels), edition_named(labels)
+        own_rule = edition if edition and edition.lesions != LesionRule() else None
+        return {case: Mask(path, scheme, own_rule) for case, path in paths.items()}
+    marks = {case: mark for case, path in paths.items() if (mark := read_mark(path))}
+    masks = {case: Mask(paths[case], Scheme.of_edition(mark.edition)) for case, mark in marks.items()}
+    others = [group for group in groups if group.name not in marks]
+    schemes = {group.name: labelling.scheme for group, labelling in zip(others, label_groups(others), strict=True)}
+    by_values = scheme_by_label_4({case: paths[case] for case, scheme in schemes.items() if scheme is None})
+    for case, known in schemes.items():
+        if (found := known or by_values) is None:
+            raise MMSCAError(
+                f"Cannot tell what the labels in {paths[case].parent} mean: there is no dataset.json, and BraTS "
+                f"(1 necrosis, 2 oedema) and nnU-Net use 1 and 2 the other way round. {advice}"
+            )
+        masks[case] = Mask(paths[case], found)
+    return dict(sorted(masks.items()))
 
 
-def _mask_paths(source: Path) -> dict[str, Path]:
-    if not source.exists():
-        raise MMSCAError(f"{source} does not exist.")
-    found = defaultdict(list)
-    for path in [source] if source.is_file() else files_below(source):
-        if match := FILE_NAME.fullmatch(path.name):
-            if match["suffix"].lower() == MASK_SUFFIX:
-                found[match["case"]].append(path)
-        elif source in (path, path.parent) and (match := _BARE.fullmatch(path.name)):
-            found[match["case"]].append(path)
-    if not found:
-        raise MMSCAError(f"{source} holds no mask named like CASE.nii.gz or CASE_seg.nii.gz.")
-    raise_if_any([f"{case} has two masks: {paths[0]} and {paths[1]}." for case, paths in found.items() if paths[1:]])
-    return {case: paths[0] for case, paths in sorted(found.items())}
+def _with_masks(source: Source, *, predicted: bool) -> list[Group]:
+    """Beside a download's own mask, `CASE.nii.gz` is an old prediction. Among references it is passed over."""
+    groups = merge(source.groups)
+    masked = {key: group for key, group in groups.items() if group.masks}
+    loose = {path: stem for path in source.files if source.path in (path, path.parent) and (stem := _bare_stem(path))}
+    if predicted and loose:
+        masked = {key: group for key, group in masked.items() if MASK in group.files}
+    if masked:
+        loose = {
+            path: stem
+            for path, stem in loose.items()
+            if (edition_of(stem) or stem.casefold() in groups)
+            and not extends_a_case(stem, groups)
+            and (predicted or stem.casefold() not in masked)
+        }
+    bare = [
+        Group(official_name(stem), path.parent, {MASK if stem.casefold() in masked else BARE_MASK: [path]})
+        for path, stem in loose.items()
+    ]
+    return list(merge([*masked.values(), *bare]).values())
+
+
+def _bare_stem(path: Path) -> str | None:
+    named = classify(path, path.parent)
+    return None if named and named.role in (*CHANNELS, MASK, BARE_MASK) else nifti_stem(path.name)
+
+
+def _one_each(groups: list[Group]) -> dict[str, Path]:
+    paths, problems = {}, []
+    for group in groups:
+        try:
+            paths[group.name] = group.only(group.mask_role)
+        except MMSCAError as error:
+            problems.append(str(error))
+    raise_if_any(problems)
+    return paths

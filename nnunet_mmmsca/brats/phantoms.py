@@ -18,10 +18,11 @@ _CONTRAST = {  # Against healthy brain, in T1, T1ce, T2 and FLAIR.
     Tissue.OEDEMA: (0.8, 0.8, 1.6, 1.9),
     Tissue.NECROSIS: (0.5, 0.45, 2.1, 1.3),
     Tissue.ENHANCING: (0.85, 2.0, 1.4, 1.5),
+    Tissue.CAVITY: (0.2, 0.2, 2.6, 0.3),
 }
 
 
-def make_phantom(seed: int, shape: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+def make_phantom(seed: int, shape: tuple[int, int, int], *, cavity: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Four images and a map of `Tissue` values: necrosis within an enhancing rim within oedema."""
     random = np.random.default_rng(seed)
     grid = np.stack(np.meshgrid(*(np.linspace(-1, 1, size, dtype=np.float32) for size in shape), indexing="ij"), -1)
@@ -36,7 +37,9 @@ def make_phantom(seed: int, shape: tuple[int, int, int]) -> tuple[np.ndarray, np
     tissues = np.zeros(shape, np.uint8)
     for tissue, radius in ((Tissue.OEDEMA, 1.0), (Tissue.ENHANCING, 0.7), (Tissue.NECROSIS, 0.4)):
         tissues[brain & (distance < radius)] = tissue
-    images = np.moveaxis(np.array([_CONTRAST[tissue] for tissue in Tissue], np.float32)[tissues], -1, 0)
+    if cavity:
+        tissues[brain & (distance < 0.7) & (grid[..., 2] > grid[..., 2][tissues > 0].mean())] = Tissue.CAVITY
+    images = np.moveaxis(np.array(list(_CONTRAST.values()), np.float32)[tissues], -1, 0)
     images = images + 0.08 * texture() + 0.08 * random.standard_normal(images.shape, np.float32)
     return (images.clip(0.05) * brain * 400).astype(np.int16), tissues
 
@@ -44,11 +47,10 @@ def make_phantom(seed: int, shape: tuple[int, int, int]) -> tuple[np.ndarray, np
 def write_phantom(source: Path, case: str, *, seed: int, shape: tuple[int, int, int] = (40, 40, 26)) -> Path:
     """Write `source/case/`, with the file names and labels of the edition that `case` is named after."""
     edition = edition_of(case)
-    if edition is None:
+    if edition is None or not edition.suffixes:
         raise MMSCAError(f"{case!r} is not named like a case of any BraTS edition.")
-    images, tissues = make_phantom(seed, shape)
-    value_of = {tissue: value for value, tissue in edition.labels.items()}
-    mask = np.array([value_of[tissue] for tissue in Tissue], np.uint8)[tissues]
+    images, tissues = make_phantom(seed, shape, cavity=Tissue.CAVITY in edition.labels.values())
+    mask = np.array(edition.values, np.uint8)[tissues]
     spacing = _FIELD_OF_VIEW_MM / max(shape)
     folder = source / case
     folder.mkdir(parents=True)

@@ -1,29 +1,83 @@
-"""Cross-validation folds that keep each patient on one side."""
+"""Folds and a test set that keep each patient on one side."""
 
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from pathlib import Path
 
-from nnunetv2.utilities.crossval_split import generate_crossval_split
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from nnunet_mmmsca.brats.editions import patient_of
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_json
 
 FOLDS = 5
+SEED = 12345  # nnU-Net's.
+PAPER_SHARES = {"val": 0.2, "test": 0.1}
+
+Split = dict[str, list[str]]  # Cases under "train" and "val".
+Patients = list[list[str]]
 
 
-def group_by_patient(scans: Mapping[str, str]) -> list[list[str]]:
-    """Join cases that share a patient number or a scan. `scans` maps each case to a digest of its voxels."""
-    groups = DisjointSet(scans)
-    first_with: dict[tuple[str, str], str] = {}
-    for case, digest in scans.items():
-        for key in (("patient", patient_of(case)), ("scan", digest)):
-            groups.merge(case, first_with.setdefault(key, case))
+def join(traits: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+    """The sets of cases that are linked by sharing a trait, sorted."""
+    groups = DisjointSet(traits)
+    first_with: dict[Hashable, str] = {}
+    for case, own in traits.items():
+        for trait in own:
+            groups.merge(case, first_with.setdefault(trait, case))
     return sorted(sorted(group) for group in groups.subsets())
 
 
-def make_splits(patients: list[list[str]]) -> list[dict[str, list[str]]]:
+def make_splits(patients: Patients) -> list[Split]:
     """nnU-Net's default split, of patients. With one scan each, these are the folds that it would make itself."""
+    from nnunetv2.utilities.crossval_split import generate_crossval_split  # scikit-learn is slow to import.
+
     cases_of = {cases[0]: cases for cases in patients}
     return [
         {side: sorted(case for first in firsts for case in cases_of[first]) for side, firsts in split.items()}
-        for split in generate_crossval_split(sorted(cases_of), seed=12345, n_splits=FOLDS)
+        for split in generate_crossval_split(sorted(cases_of), seed=SEED, n_splits=min(FOLDS, len(patients)))
     ]
+
+
+def draw(patients: Patients, shares: Mapping[str, float]) -> dict[str, Patients]:
+    """Each side's share of the patients, at least one, and the rest under "train"."""
+    rest = [patients[index] for index in np.random.RandomState(SEED).permutation(len(patients))]
+    sides = {}
+    for side, share in shares.items():
+        count = max(1, round(share * len(patients))) if share else 0
+        sides[side], rest = sorted(rest[:count]), rest[count:]
+    if not rest:
+        raise MMSCAError(f"Holding out that many of the {len(patients)} patients would leave none to train on.")
+    return sides | {"train": sorted(rest)}
+
+
+def read_splits(file: Path) -> list[Split]:
+    content = read_json(file)
+    try:
+        splits = [{side: split[side] for side in ("train", "val")} for split in content]
+    except (TypeError, KeyError):
+        splits = []
+    lists = [cases for split in splits for cases in split.values()]
+    if not lists or not all(isinstance(cases, list) and {*map(type, cases)} == {str} for cases in lists):
+        raise MMSCAError(
+            f'{file} is not like nnU-Net\'s splits_final.json: [{{"train": [CASE...], "val": [CASE...]}}].'
+        )
+    for fold, split in enumerate(splits):
+        if repeated := [case for case, count in Counter(split["train"] + split["val"]).items() if count > 1]:
+            raise MMSCAError(f"Fold {fold} of {file} names {repeated[0]} twice.")
+    return splits
+
+
+def leaks(splits: list[Split], patient_of: Callable[[str], str]) -> list[str]:
+    """One sentence for each patient and fold with scans on both sides."""
+    found = []
+    for fold, split in enumerate(splits):
+        trained = defaultdict(list)
+        for case in split["train"]:
+            trained[patient_of(case)].append(case)
+        found += [
+            f"Fold {fold} validates on {case} and trains on {', '.join(others)} of the same patient."
+            for case in split["val"]
+            if (others := trained.get(patient_of(case)))
+        ]
+    return found

@@ -4,47 +4,66 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import nibabel
 import numpy as np
+from isal import igzip, isal_zlib
 from nibabel import orientations
 from nibabel.filebasedimages import ImageFileError
-from nibabel.spatialimages import HeaderDataError
+from nibabel.spatialimages import HeaderDataError, SpatialImage
+from nibabel.wrapstruct import WrapStructError
 
 from nnunet_mmmsca.errors import MMSCAError
 
 MAX_VOXELS = 2**28
-GRID_TOLERANCE_MM = 1e-3
+RAS, LPS = np.eye(4), np.diag([-1, -1, 1, 1])
+
+_AFFINE_TOLERANCE = np.array([1e-3, 1e-3, 1e-3, 0.1])  # In mm: for each axis's step, and for the origin.
+_UNREADABLE: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    ValueError,
+    zlib.error,
+    isal_zlib.error,
+    ImageFileError,
+    HeaderDataError,
+    WrapStructError,
+)
+
+
+class UnknownLabelError(MMSCAError):
+    """A mask holds a value that its scheme does not have."""
 
 
 @dataclass(frozen=True)
 class Volume:
-    path: Path
+    path: Path  # For an image in memory, what to call it.
     voxels: np.ndarray
     affine: np.ndarray
     header: nibabel.Nifti1Header
 
     @classmethod
-    def read(cls, path: Path) -> Volume:
-        try:
-            image = nibabel.Nifti1Image.from_filename(path, mmap=False)
-            if image.ndim != 3 or math.prod(image.shape) > MAX_VOXELS:
-                raise MMSCAError(f"{path} has shape {image.shape}; expected 3 axes and at most 2^28 voxels.")
-            if not np.isfinite(image.affine).all() or np.linalg.matrix_rank(image.affine) < 4:
-                raise MMSCAError(f"{path} has an affine that does not place it in space.")
-            return cls(path, np.asarray(image.dataobj), np.asarray(image.affine), image.header)
-        except (
-            OSError,
-            EOFError,
-            zlib.error,
-            ImageFileError,
-            HeaderDataError,
-            nibabel.wrapstruct.WrapStructError,
-        ) as e:
-            raise MMSCAError(f"{path} cannot be read: {' '.join(str(e).split())}") from e
+    def read(cls, path: Path, *, axes: int = 3) -> Volume:
+        with open_nifti(path) as image:
+            return cls.of(image, path, axes=axes)
+
+    @classmethod
+    def of(cls, image: SpatialImage, path: Path, *, axes: int = 3) -> Volume:
+        """Further axes of length 1, which some tools add, are dropped."""
+        shape = image.shape[:axes]
+        if len(shape) < axes or math.prod(image.shape[axes:]) != 1 or not 0 < math.prod(shape) <= MAX_VOXELS:
+            raise MMSCAError(f"{path} has shape {image.shape}; expected {axes} axes and at most 2^28 voxels.")
+        if image.get_data_dtype().kind not in "iuf":
+            raise MMSCAError(f"{path} holds {image.get_data_dtype()}, not real numbers.")
+        if image.affine is None or not np.isfinite(image.affine).all() or np.linalg.matrix_rank(image.affine) < 4:
+            raise MMSCAError(f"{path} has an affine that does not place it in space.")
+        header = nibabel.Nifti1Header.from_header(image.header)
+        return cls(path, np.asarray(image.dataobj).reshape(shape), np.asarray(image.affine), header)
 
     @classmethod
     def read_any_format(cls, path: Path) -> Volume:
@@ -61,7 +80,7 @@ class Volume:
         affine[:axes, :axes] = np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing()
         affine[:axes, 3] = image.GetOrigin()
         voxels = np.atleast_3d(sitk.GetArrayFromImage(image).T)
-        return cls(path, voxels, np.diag([-1, -1, 1, 1]) @ affine, nibabel.Nifti1Header())
+        return cls(path, voxels, LPS @ affine, nibabel.Nifti1Header())
 
     @property
     def spacing(self) -> tuple[float, ...]:
@@ -73,11 +92,21 @@ class Volume:
         turned = self.affine @ orientations.inv_ornt_aff(turn, self.voxels.shape[:3])
         return replace(self, voxels=orientations.apply_orientation(self.voxels, turn), affine=turned)
 
-    def require_grid_of(self, other: Volume) -> None:
-        if self.voxels.shape != other.voxels.shape:
+    def on_grid_of(self, other: Volume) -> Volume:
+        """Stored as `other` is. The two must have the same voxels in world space, apart from rounding."""
+        turned = self.oriented_like(other.affine)
+        if turned.voxels.shape != other.voxels.shape:
             raise MMSCAError(f"{self.path} has shape {self.voxels.shape}, but {other.path} has {other.voxels.shape}.")
-        if not np.allclose(self.affine, other.affine, rtol=0, atol=GRID_TOLERANCE_MM):
+        if (np.abs(turned.affine - other.affine) > _AFFINE_TOLERANCE).any():
             raise MMSCAError(f"{self.path} is shifted, scaled or flipped against {other.path}: their affines differ.")
+        return replace(turned, affine=other.affine)
+
+    def image_of(self, voxels: np.ndarray) -> nibabel.Nifti1Image:
+        """Other voxels on this grid. The header keeps its geometry, and drops what described the old values."""
+        image = nibabel.Nifti1Image(voxels, self.affine, self.header, dtype=voxels.dtype)
+        image.header["cal_min"] = image.header["cal_max"] = 0
+        image.header.extensions.clear()
+        return image
 
     def relabelled(self, labels: Mapping[int, int], *, scheme: str) -> np.ndarray:
         """Translate every value through `labels`, which must know them all and keep 0 as it is."""
@@ -86,7 +115,30 @@ class Volume:
         values, inverse = np.unique(flat[where], return_inverse=True)
         if unknown := [value for value in values.tolist() if value not in labels]:
             shown = ", ".join(f"{value:g}" for value in unknown[:5])
-            raise MMSCAError(f"{self.path} holds the unknown label {shown}; {scheme} has only {sorted(labels)}.")
+            raise UnknownLabelError(f"{self.path} holds the unknown label {shown}; {scheme} has only {sorted(labels)}.")
         result = np.zeros(flat.shape, np.min_scalar_type(int(max(labels.values()))))
         result[where] = np.array([labels[value] for value in values.tolist()], result.dtype)[inverse]
         return result.reshape(self.voxels.shape, order="F")
+
+
+@contextmanager
+def open_nifti(path: Path, *, header_only: bool = False) -> Iterator[nibabel.Nifti1Image]:
+    """Voxels are read when they are asked for, within the block."""
+    try:
+        with igzip.open(path) if is_compressed(path) else path.open("rb") as file:
+            files = nibabel.Nifti1Image.make_file_map({"image": file})
+            yield nibabel.Nifti1Image.from_file_map(files, mmap=False)
+            if not header_only:
+                file.read(1)  # Only at its end does gzip verify its checksum.
+    except _UNREADABLE as error:
+        cause = "it is empty" if path.is_file() and not path.stat().st_size else " ".join(str(error).split())
+        raise MMSCAError(f"{path} cannot be read: {cause}") from error
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def compress(image: nibabel.Nifti1Image) -> bytes:
+    """The content of a `.nii.gz` file."""
+    return igzip.compress(image.to_bytes(), mtime=0)

@@ -5,6 +5,8 @@ from argparse import Namespace
 from dataclasses import fields
 from typing import Any
 
+from nnunet_mmmsca.brats.editions import CHANNELS
+from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.study.options import StudyOptions
 
@@ -14,7 +16,8 @@ def study(arguments: Namespace) -> None:
         raise MMSCAError("Give either BraTS folders or --demo.")
     if arguments.demo:
         arguments.preset = arguments.preset or "tiny"
-    options = StudyOptions(**{each.name: getattr(arguments, each.name) for each in fields(StudyOptions)})
+    arguments.conversion = _filled(ConversionOptions, arguments)
+    options = _filled(StudyOptions, arguments)
 
     from nnunet_mmmsca.study.study import demo_source, run_study
 
@@ -24,7 +27,34 @@ def study(arguments: Namespace) -> None:
 def convert(arguments: Namespace) -> None:
     from nnunet_mmmsca.brats.convert import convert
 
-    print(convert(arguments.sources, arguments.dataset_id, labels=arguments.labels, name=arguments.name))
+    options = _filled(ConversionOptions, arguments)
+    print(
+        convert(arguments.sources, arguments.dataset_id, labels=arguments.labels, name=arguments.name, options=options)
+    )
+
+
+def predict(arguments: Namespace) -> None:
+    sequences = {name: path for name in map(str.lower, CHANNELS) if (path := getattr(arguments, name))}
+    if bool(sequences) == bool(arguments.sources):
+        raise MMSCAError("Give either SRC, or one case's --t1, --t1ce, --t2 and --flair.")
+    if missing := [path for path in (*arguments.sources, *sequences.values()) if not path.exists()]:
+        raise MMSCAError(f"{missing[0]} does not exist.")
+
+    from nnunet_mmmsca import Segmenter
+    from nnunet_mmmsca.inference.predict import predict
+
+    settings = ("folds", "checkpoint", "device", "mirror", "tiles", "postprocess")
+    segmenter = Segmenter(arguments.models, **{name: getattr(arguments, name) for name in settings})
+    sources = sequences or arguments.sources
+    predict(segmenter, sources, arguments.output, edition=arguments.edition, extras=arguments.extras)
+    print(arguments.output)
+
+
+def postprocess(arguments: Namespace) -> None:
+    from nnunet_mmmsca.report.postprocess import learn_thresholds
+
+    for model in arguments.models:
+        print(model, learn_thresholds(model, reference=arguments.reference), sep="\n")
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -51,6 +81,10 @@ def doctor(arguments: Namespace) -> None:
     print("\n".join(f"{subject:<21}{fact}" for subject, fact in diagnosis.facts.items()), flush=True)
     raise_if_any(diagnosis.problems)
     print("No problems found.")
+
+
+def _filled(options: Any, arguments: Namespace) -> Any:
+    return options(**{each.name: getattr(arguments, each.name) for each in fields(options)})
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:

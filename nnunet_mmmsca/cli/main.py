@@ -1,6 +1,7 @@
 """Runs a command, and turns a failure into one message and an exit code."""
 
 import logging
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.handlers = [logging.StreamHandler()]
     log.propagate = False
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Scratch folders get removed.
     try:
         arguments.run(arguments)
     except (MMSCAError, OSError) as error:
@@ -22,4 +24,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("mmsca: interrupted.", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     return 0

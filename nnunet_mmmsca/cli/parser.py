@@ -3,9 +3,13 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.cli import commands
 from nnunet_mmmsca.study.options import DEVICES, StudyOptions
 from nnunet_mmmsca.study.presets import PRESETS
+
+_REFERENCE = "the masks, if moved: labelsTr, gt_segmentations or the download"
+_SOURCES = "BraTS folders, .zip or .tar files, or CSV files of paths, which are pooled"
 
 
 def build_parser() -> ArgumentParser:
@@ -14,6 +18,12 @@ def build_parser() -> ArgumentParser:
     for run, add_flags, summary in (
         (commands.study, _study, "From downloaded BraTS folders to a cross-validated report. A rerun continues."),
         (commands.convert, _convert, "Write BraTS folders as an nnU-Net dataset in $nnUNet_raw."),
+        (commands.predict, _predict, "Segment scans with our models or nnU-Net's, and write masks in BraTS labels."),
+        (
+            commands.postprocess,
+            _postprocess,
+            "Learn post-processing from cross-validation, and store it in the models.",
+        ),
         (commands.evaluate, _evaluate, "Score predicted masks as the official BraTS scorer does."),
         (commands.compare, _compare, "Report the cross-validation of nnU-Net results folders."),
         (commands.bench, _bench, "Time us beside the peer on this machine."),
@@ -28,7 +38,7 @@ def build_parser() -> ArgumentParser:
 
 def _study(parser: ArgumentParser) -> None:
     default, add = StudyOptions(), parser.add_argument
-    add("sources", nargs="*", type=Path, metavar="SRC", help="BraTS folders, which are pooled")
+    add("sources", nargs="*", type=Path, metavar="SRC", help=_SOURCES)
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the study keeps everything")
     add("--demo", action="store_true", help="generate phantoms in place of SRC; the preset defaults to tiny")
     add("--preset", choices=PRESETS, help="shrink patch, width and schedule equally for every model")
@@ -41,29 +51,81 @@ def _study(parser: ArgumentParser) -> None:
         metavar="NAME",
         help=f"the first is the baseline (default: {' '.join(default.trainers)})",
     )
-    add("-f", "--folds", nargs="+", type=int, default=default.folds, metavar="N", help="default: 0 1 2 3 4")
+    add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: all")
     add("-pl", dest="planner", default=default.planner, help="such as nnUNetPlannerResEncM (default: %(default)s)")
     add("-c", dest="configuration", default=default.configuration, help="such as 2d (default: %(default)s)")
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
     add("--ensemble", action="store_true", help="add a row for the models' ensemble")
-    _labels(parser)
+    _conversion(parser)
 
 
 def _convert(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", type=Path, metavar="SRC", help="BraTS folders, which are pooled")
+    add("sources", nargs="+", type=Path, metavar="SRC", help=_SOURCES)
     add("-d", dest="dataset_id", type=int, required=True, metavar="ID", help="an unused dataset ID, 1 to 999")
     add("--name", default="BraTS", help="the dataset is DatasetID_NAME (default: %(default)s)")
-    _labels(parser)
+    _conversion(parser)
 
 
-def _labels(parser: ArgumentParser) -> None:
-    parser.add_argument(
+def _conversion(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
         "--labels",
         choices=("regions", "classes"),
         default="regions",
         help="overlapping WT, TC and ET as in nnU-Net (default), or the paper's softmax classes",
     )
+    each = "; once for all sources, or once for each with auto where none is needed"
+    for flag, dest, metavar, summary in (
+        ("--edition", "editions", "NAME", "such as 2021, 2023-MEN or 2024, if the names do not tell"),
+        ("--label-map", "label_maps", "MAP", "such as 1=necrosis,2=oedema,4=enhancing"),
+    ):
+        add(flag, dest=dest, action="append", default=[], metavar=metavar, help=summary + each)
+    add("--skip-bad", action="store_true", help="leave bad cases out, in place of writing nothing")
+    add(
+        "--splits",
+        type=lambda value: value if value == "paper" else Path(value),
+        metavar="FILE|paper",
+        help="your own splits_final.json, or the paper's 70/20/10 split (default: 5 folds of patients)",
+    )
+    add("--test-fraction", type=float, default=0, metavar="SHARE", help="hold these patients out in imagesTs")
+
+
+def _predict(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="*", type=Path, metavar="SRC", help="a case's folder, a folder of cases, an archive or a CSV")
+    for channel in CHANNELS:
+        add(f"--{channel.lower()}", type=Path, metavar="FILE", help="one case's sequences, in place of SRC")
+    add(
+        "-m",
+        dest="models",
+        nargs="+",
+        action="extend",
+        type=Path,
+        required=True,
+        metavar="MODEL_DIR",
+        help="nnU-Net's Trainer__plans__configuration folder; several are ensembled",
+    )
+    add("-f", "--folds", nargs="+", metavar="N", help="numbers, or all for fold_all (default: every finished fold)")
+    add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
+    add("--disable_tta", dest="mirror", action="store_false", help="no mirroring: an eighth of the networks' work")
+    add("-o", dest="output", type=Path, required=True, metavar="DIR", help="gets CASE.nii.gz and volumes.csv")
+    add("-chk", dest="checkpoint", default="checkpoint_final.pth", metavar="NAME", help="default: %(default)s")
+    add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
+    add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, and its very result")
+    add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")
+    for flag, extra, summary in (
+        ("--save_probabilities", "probabilities", "of WT, TC and ET"),
+        ("--disagreement", "disagreement", "the percentage of folds that differ from the ensemble"),
+        ("--overlay", "overlays", "a picture of the mask on the scan"),
+    ):
+        add(flag, dest="extras", action="append_const", const=extra, default=[], help=f"{summary}, in DIR/{extra}")
+
+
+def _postprocess(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="Trainer__plans__configuration, with its validation")
+    add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -72,7 +134,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     add("prediction", type=Path, metavar="PREDICTION", help="a folder of masks, or one mask")
     add("-o", dest="output", type=Path, required=True, metavar="FILE.csv", help="one row per case and region")
     for side in ("reference", "prediction"):
-        add(f"--{side}-labels", metavar="SCHEME", help="a BraTS year, nnunet, or a dataset.json (default: found out)")
+        add(f"--{side}-labels", metavar="SCHEME", help="an edition, nnunet, a label map or a dataset.json")
     add("--chill", action="store_true", help="score only the cases that have a prediction, such as one fold's")
 
 
@@ -81,7 +143,7 @@ def _compare(parser: ArgumentParser) -> None:
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="Trainer__plans__configuration; baseline first")
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the report goes")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: the folds that every model has finished")
-    add("--reference", type=Path, metavar="DIR", help="the masks, if moved: labelsTr, gt_segmentations or the download")
+    add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
 
 
 def _bench(parser: ArgumentParser) -> None:
@@ -95,6 +157,16 @@ def _bench(parser: ArgumentParser) -> None:
     add("-tr", "--trainers", nargs="+", default=["MMSCATrainer"], metavar="NAME", help="default: MMSCATrainer")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
     add("--seconds", type=float, default=15, help="the length of each timing (default: %(default)s)")
+
+    summary = "mmsca predict beside nnUNetv2_predict: the whole commands, from files to files."
+    add = subjects.add_parser("predict", help=summary, description=summary).add_argument
+    add("source", nargs="?", type=Path, metavar="SRC", help="default: generated scans of BraTS size")
+    add("-m", dest="model", type=Path, metavar="MODEL_DIR", help="default: an untrained one of full size")
+    add("-tr", dest="trainer", default="MMSCATrainer", metavar="NAME", help="without -m (default: %(default)s)")
+    add("-f", "--folds", nargs="+", default=["0"], metavar="N", help="default: 0")
+    add("--cases", type=int, default=0, metavar="N", help="also time this many cases after the first")
+    add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
+    add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 
     summary = "mmsca evaluate beside the surface-distance package on whole volumes."
     add = subjects.add_parser("evaluate", help=summary, description=summary).add_argument

@@ -10,39 +10,52 @@ from nnunet_mmmsca.brats.editions import LesionRule
 from nnunet_mmmsca.evaluation.overlap import bounding_box, overlap_scores
 from nnunet_mmmsca.evaluation.surface import MISSED_HD95_MM, Spacing, surface_scores
 
+Match = tuple[np.ndarray, np.ndarray]  # A lesion and what was predicted for it, within a box around both.
+
 
 def lesion_scores(
     reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule
 ) -> dict[str, float]:
-    """Each reference lesion is scored against every predicted component that touches its dilated mask.
+    matches, false = _match(reference, prediction, spacing, rule)
+    total, found = len(matches) + false, sum(bool(match.any()) for _, match in matches)
+    hd95 = sum(surface_scores(lesion, match, spacing).hd95 for lesion, match in matches)
+    return {
+        "lesion_dice": _mean_dice(matches, false),
+        "lesion_hd95": (hd95 + false * MISSED_HD95_MM) / total if total else 0.0,
+        "lesions_found": found,
+        "lesions_missed": len(matches) - found,
+        "lesions_false": false,
+    }
+
+
+def lesion_dice(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule) -> float:
+    return _mean_dice(*_match(reference, prediction, spacing, rule))
+
+
+def _mean_dice(matches: list[Match], false: int) -> float:
+    dice = [overlap_scores(lesion, match, voxels=lesion.size)["dice"] for lesion, match in matches]
+    return sum(dice) / (len(dice) + false) if dice or false else 1.0
+
+
+def _match(
+    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule
+) -> tuple[list[Match], int]:
+    """Each reference lesion with every predicted component that touches its dilated mask, and how many are left.
 
     A lesion that is too small is left out with whatever matched it. Any other component is a false lesion.
     """
     zones = cc3d.connected_components(dilate(reference, rule.dilations), connectivity=26)
     components, count = cc3d.connected_components(prediction, connectivity=26, return_N=True)
-    matched, found, dice, hd95 = np.zeros(count + 1, bool), 0, [], []
-    boxes = find_objects(components)
+    matched, matches, boxes = np.zeros(count + 1, bool), [], find_objects(components)
     for number, zone_box in enumerate(find_objects(zones), start=1):
         zone = zones[zone_box] == number
         touching = np.unique(components[zone_box][zone & prediction[zone_box]])
         matched[touching] = True
-        if np.count_nonzero(zone & reference[zone_box]) * math.prod(spacing) <= rule.ignored_up_to_mm3:
-            continue
-        box = _around([zone_box, *(boxes[each - 1] for each in touching)])
-        lesion = (zones[box] == number) & reference[box]
-        match = np.isin(np.arange(count + 1), touching)[components[box]]
-        found += len(touching) > 0
-        dice.append(overlap_scores(lesion, match, voxels=lesion.size)["dice"])
-        hd95.append(surface_scores(lesion, match, spacing).hd95)
-    false = int(count - matched.sum())
-    total = len(dice) + false
-    return {
-        "lesion_dice": sum(dice) / total if total else 1.0,
-        "lesion_hd95": (sum(hd95) + false * MISSED_HD95_MM) / total if total else 0.0,
-        "lesions_found": found,
-        "lesions_missed": len(dice) - found,
-        "lesions_false": false,
-    }
+        if np.count_nonzero(zone & reference[zone_box]) * math.prod(spacing) > rule.ignored_up_to_mm3:
+            box = _around([zone_box, *(boxes[each - 1] for each in touching)])
+            lesion = (zones[box] == number) & reference[box]
+            matches.append((lesion, np.isin(np.arange(count + 1), touching)[components[box]]))
+    return matches, int(count - matched.sum())
 
 
 def dilate(mask: np.ndarray, times: int) -> np.ndarray:

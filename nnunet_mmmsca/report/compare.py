@@ -13,7 +13,6 @@ from nnunet_mmmsca.report.comparison import Comparison, gather
 from nnunet_mmmsca.report.drawing import Picture
 from nnunet_mmmsca.report.overlays import overlays
 from nnunet_mmmsca.report.tables import Table
-from nnunet_mmmsca.scoring.cache import cache_beside
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,10 @@ def compare(
     Example:
         compare([Path("nnUNetTrainer__nnUNetPlans__2d"), Path("MMSCATrainer__nnUNetPlans__2d")], Path("report"))
     """
-    with cache_beside(output / "cases.csv") as cache:
-        comparison = gather(folders, cache, reference=reference, folds=folds)
+    return write_report(gather(folders, output, reference=reference, folds=folds), output)
+
+
+def write_report(comparison: Comparison, output: Path) -> Path:
     report = _build(comparison)
     write_text(output / "cases.csv", escaping.to_csv(comparison.scores))
     _write_figures([section for section in report.sections if isinstance(section, Picture)], output / "figures")
@@ -56,6 +57,7 @@ def _build(comparison: Comparison) -> Report:
             tables.hd95(comparison),
             figures.hd95_distribution(comparison),
             tables.lesions(comparison),
+            tables.postprocessing(comparison),
             tables.overlap(comparison),
             tables.whole_case(comparison),
             *(tables.by_group(comparison, column) for column in ("fold", "grade", "edition")),

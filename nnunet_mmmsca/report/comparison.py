@@ -1,7 +1,7 @@
 """Everything that a report is made from."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,8 +15,9 @@ from nnunet_mmmsca.evaluation.paired import Difference, paired_difference
 from nnunet_mmmsca.report.history import read_history
 from nnunet_mmmsca.report.models import Model, Prediction, read_models, shared_folds
 from nnunet_mmmsca.report.references import describe_cases, find_references, require_same_references
-from nnunet_mmmsca.scoring.cache import Cache
+from nnunet_mmmsca.scoring.cache import Cache, cache_beside
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
+from nnunet_mmmsca.scoring.thresholds import Trials
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Comparison:
     curves: dict[str, pd.DataFrame]
     histories: dict[str, pd.DataFrame]
     sizes: dict[str, Sequence[int] | None]
+    trials: dict[str, Trials]  # Of post-processing. Empty unless the labels are BraTS's.
 
     @property
     def names(self) -> list[str]:
@@ -64,17 +66,21 @@ class Comparison:
         return {name: [interval(column) for _, column in gains.items()] for name, gains in self.gains.items()}
 
 
-def gather(folders: Sequence[Path], cache: Cache, *, reference: Path | None, folds: Sequence[int] | None) -> Comparison:
+def gather(folders: Sequence[Path], output: Path, *, reference: Path | None, folds: Sequence[int] | None) -> Comparison:
+    """What has been scored is remembered in the report's folder, `output`."""
+    with cache_beside(output / "cases.csv") as cache:
+        return _gather(folders, cache, reference, folds)
+
+
+def _gather(folders: Sequence[Path], cache: Cache, reference: Path | None, folds: Sequence[int] | None) -> Comparison:
     models = read_models(folders)
     baseline, folds = models[0], shared_folds(models, folds)
-    references = find_references(baseline, _predictions(baseline, folds), reference)
+    references = find_references(baseline, baseline.predictions(folds), reference)
     fold_of = {case: fold for fold in folds for case in baseline.folds[fold]}
     pairs, tables, curves = {}, [], {}
     for model in models:
-        predictions, scheme = _predictions(model, folds), Scheme.of_dataset(model.dataset)
-        pairs[model.name] = {
-            case: Pair(case, references[case], Mask(p.path, scheme)) for case, p in predictions.items()
-        }
+        predictions = model.predictions(folds)
+        pairs[model.name] = pair_up(model, predictions, references)
         scores = score_pairs(list(pairs[model.name].values()), cache, title=f"Scoring {model.name}")
         require_same_references(model, predictions, scores.cases, references)
         keys = pd.DataFrame({"model": model.name, "fold": scores.cases["case"].map(fold_of)})
@@ -90,11 +96,17 @@ def gather(folders: Sequence[Path], cache: Cache, *, reference: Path | None, fol
         curves=curves,
         histories={model.name: read_history(model, folds) for model in models},
         sizes={model.name: _size(model, cache) for model in models},
+        trials={
+            name: Trials.of(list(own.values()), cache, title=f"Post-processing {name}")
+            for name, own in pairs.items()
+            if Scheme.of_dataset(baseline.dataset).is_brats
+        },
     )
 
 
-def _predictions(model: Model, folds: Sequence[int]) -> dict[str, Prediction]:
-    return dict(sorted(item for fold in folds for item in model.folds[fold].items()))
+def pair_up(model: Model, predictions: Mapping[str, Prediction], references: Mapping[str, Mask]) -> dict[str, Pair]:
+    scheme = Scheme.of_dataset(model.dataset)
+    return {case: Pair(case, references[case], Mask(each.path, scheme)) for case, each in predictions.items()}
 
 
 def _size(model: Model, cache: Cache) -> Sequence[int] | None:
@@ -108,7 +120,7 @@ def _size(model: Model, cache: Cache) -> Sequence[int] | None:
         return network_size(trainer, model.plans, configuration, model.dataset)
 
     try:
-        return cache.get((model.folder.name, model.plans, model.dataset), count)
+        return cache.get((model.folder.name, model.plans["configurations"], model.dataset), count)
     except Exception as error:  # Other people's trainers can fail in any way, and the scores do not depend on this.
         log.warning("The size of %s is left out: %s", model.name, error)
         return None

@@ -50,6 +50,9 @@ class Model:
             name = configuration.get("inherits_from")
         return None
 
+    def predictions(self, folds: Sequence[int]) -> dict[str, Prediction]:
+        return dict(sorted(item for fold in folds for item in self.folds[fold].items()))
+
     def records(self, folds: Sequence[int]) -> list[dict[str, str]]:
         """Each fold's `debug.json`, in which the trainer notes its attributes and hardware."""
         return [read_json(path) for fold in folds if (path := self.folder / f"fold_{fold}" / "debug.json").exists()]

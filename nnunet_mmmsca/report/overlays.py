@@ -5,19 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure, SubFigure
 
 from nnunet_mmmsca.brats.masks import Mask
-from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.brats.volumes import LPS, Volume
 from nnunet_mmmsca.evaluation.overlap import bounding_box
+from nnunet_mmmsca.inference.overlay import draw_slice, tissue_colours
 from nnunet_mmmsca.report.comparison import Comparison
 from nnunet_mmmsca.report.drawing import WIDTH_INCHES, Picture, add_legend
 from nnunet_mmmsca.report.references import find_image
-
-_TISSUES = {"Oedema": "#56b4e9", "Necrosis": "#d55e00", "Enhancing": "#f0e442"}  # In the order of Tissue.
-_RADIOLOGICAL = np.diag([-1, -1, 1, 1])  # The patient's right on the left, and the front at the top.
 
 
 def overlays(comparison: Comparison) -> Picture:
@@ -34,8 +30,8 @@ def overlays(comparison: Comparison) -> Picture:
         "Cases are ranked by their mean Dice over regions and models. Shown is the axial slice with the most reference "
         "tumour, on FLAIR where there is one." + ("" if all(scans) else " The scans were not found in nnUNet_raw.")
     )
-    if comparison.pairs[comparison.names[0]][order[0]].reference.scheme.is_brats:
-        add_legend(figure, _TISSUES)
+    if (scheme := comparison.pairs[comparison.names[0]][order[0]].reference.scheme).is_brats:
+        add_legend(figure, tissue_colours(cavity=scheme.has_cavity))
     return Picture.of(figure, "overlays", "Best, median and worst case", caption, shows_scans=True)
 
 
@@ -53,23 +49,13 @@ def _draw_case(row: SubFigure, comparison: Comparison, case: str, rank: str, dic
     x, y, _ = bounding_box((background != 0) | np.any(labels, axis=0))
     row.suptitle(f"{rank}: {case}", x=0.01, ha="left", fontsize=10, fontweight="bold")
     for panel, title, each in zip(row.subplots(1, len(masks)), titles, labels, strict=True):
-        _draw_slice(panel, background[x, y, level].T, each[x, y, level].T, aspect=grid.spacing[1] / grid.spacing[0])
+        draw_slice(panel, background[x, y, level].T, each[x, y, level].T, aspect=grid.spacing[1] / grid.spacing[0])
         panel.set_title(title, fontsize=8)
     return found
 
 
-def _draw_slice(panel: Axes, scan: np.ndarray, labels: np.ndarray, *, aspect: float) -> None:
-    colours = to_rgba_array(list(_TISSUES.values()), alpha=0.6)[(labels.astype(int) - 1) % len(_TISSUES)]
-    colours[labels == 0] = 0
-    low = float(scan.min())
-    brightest = max(float(np.percentile(scan, 99.7)), low + 1e-6)
-    panel.imshow(scan, cmap="gray", vmin=low, vmax=brightest, aspect=aspect, interpolation="none")
-    panel.imshow(colours, aspect=aspect, interpolation="none")
-    panel.set_axis_off()
-
-
 def _read(path: Path) -> Volume:
-    return Volume.read_any_format(path).oriented_like(_RADIOLOGICAL)
+    return Volume.read_any_format(path).oriented_like(LPS)  # The patient's right on the left, and the front at the top.
 
 
 def _labels(mask: Mask) -> np.ndarray:

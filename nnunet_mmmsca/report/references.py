@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from nnunet_mmmsca.brats.cases import SOURCES_FILE, grade_of
-from nnunet_mmmsca.brats.editions import MASK_SUFFIX, edition_of, patient_of
+from nnunet_mmmsca.brats.editions import MASK_SUFFIX, edition_named, edition_of, official_name, patient_of
 from nnunet_mmmsca.brats.masks import Mask, find_masks
+from nnunet_mmmsca.brats.records import SOURCES_FILE, grade_of
 from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.report.models import Model, Prediction
@@ -25,14 +27,15 @@ def find_references(baseline: Model, cases: Mapping[str, Prediction], given: Pat
         folders += [folder / "gt_segmentations" for folder in baseline.sibling("nnUNet_preprocessed")]
     for folder in folders:
         if (folder / (first + ending)).is_file():
-            scheme = Scheme.of_dataset(baseline.dataset)
-            return {case: Mask(folder / (case + ending), scheme) for case in cases}
+            scheme, sources = Scheme.of_dataset(baseline.dataset), recorded_sources(baseline)
+            editions = {case: edition_named(sources.get(case, {}).get("edition") or "") for case in cases}
+            return {case: Mask(folder / (case + ending), scheme, editions[case]) for case in cases}
     if not given:
         raise MMSCAError(f"The reference masks are no longer in {folders[0]}. Say where they are with --reference.")
-    masks = find_masks(given, flag="--reference")
-    if missing := [case for case in cases if case not in masks]:
+    masks = find_masks(read_source(given), advice="Give --reference the download, or the dataset's labelsTr.")
+    if missing := [case for case in cases if official_name(case) not in masks]:
         raise MMSCAError(f"{given} has no mask for {len(missing)} of the {len(cases)} cases, such as {missing[0]}.")
-    return {case: masks[case] for case in cases}
+    return {case: masks[official_name(case)] for case in cases}
 
 
 def require_same_references(
@@ -58,13 +61,12 @@ def require_same_references(
 
 def describe_cases(baseline: Model, references: Mapping[str, Mask]) -> pd.DataFrame:
     """The patient, and where known the edition and grade, by case."""
-    files = [file for folder in baseline.sibling("nnUNet_raw") if (file := folder / SOURCES_FILE).is_file()]
-    sources = read_json(files[0]) if files else {}
+    sources = recorded_sources(baseline)
     rows = {
         case: {
-            "patient": patient_of(case),
+            "patient": patient_in(sources, case),
             "edition": edition.name
-            if (edition := edition_of(case)) and not baseline.dataset.get("synthetic")
+            if (edition := mask.edition or edition_of(case)) and not baseline.dataset.get("synthetic")
             else None,
             "grade": sources.get(case, {}).get("grade") or grade_of(mask.path),
         }
@@ -73,12 +75,21 @@ def describe_cases(baseline: Model, references: Mapping[str, Mask]) -> pd.DataFr
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
+def recorded_sources(baseline: Model) -> dict[str, dict[str, Any]]:
+    files = [file for folder in baseline.sibling("nnUNet_raw") if (file := folder / SOURCES_FILE).is_file()]
+    return read_json(files[0]) if files else {}
+
+
+def patient_in(sources: Mapping[str, Mapping[str, Any]], case: str) -> str:
+    return sources.get(case, {}).get("patient") or patient_of(case)
+
+
 def find_image(baseline: Model, case: str, reference: Mask) -> Path | None:
     """The scan to draw the masks on: FLAIR, or else the first channel."""
     names = baseline.dataset.get("channel_names", {})
     channel = next((int(number) for number, name in names.items() if name.lower() in ("flair", "t2f")), 0)
     name, beside = f"{case}_{channel:04d}{baseline.dataset['file_ending']}", reference.path
     paths = [folder / "imagesTr" / name for folder in (beside.parent.parent, *baseline.sibling("nnUNet_raw"))]
-    if (edition := edition_of(case)) and MASK_SUFFIX in beside.name:
+    if (edition := edition_of(case)) and edition.suffixes and MASK_SUFFIX in beside.name:
         paths.append(beside.with_name(beside.name.replace(MASK_SUFFIX, edition.suffixes[-1])))
     return next((path for path in paths if path.is_file()), None)

@@ -3,10 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from nnunet_mmmsca.brats.records import read_conversion
+from nnunet_mmmsca.brats.splits import leaks
+from nnunet_mmmsca.errors import listed
 from nnunet_mmmsca.evaluation.paired import Difference
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.report.comparison import Comparison
+from nnunet_mmmsca.report.references import patient_in, recorded_sources
 from nnunet_mmmsca.training.schedule import Schedule
 
 _HEADLINES = {
@@ -64,6 +69,12 @@ def cautions(comparison: Comparison) -> list[str]:
         result.append("The data is synthetic. These scores show that the pipeline runs, and nothing about real scans.")
     splits = [file for folder in models[0].sibling("nnUNet_preprocessed") for file in folder.glob("splits_final.json")]
     expected = len(read_json(splits[0])) if splits else 5
+    if splits and (leaked := leaks(read_json(splits[0]), partial(patient_in, recorded_sources(models[0])))):
+        result.append(f"The folds leak patients, in {len(leaked)} places, which inflates the scores. {leaked[0]}")
+    if skipped := [
+        case for folder in models[0].sibling("nnUNet_raw")[:1] for case in read_conversion(folder)["skipped"]
+    ]:
+        result.append(f"The conversion skipped {len(skipped)} bad cases: {listed(skipped, most=5)}.")
     if missing := sorted({*range(expected), *(fold for model in models for fold in model.folds)} - set(folds)):
         unfinished = [model.name for model in models if not model.folds.keys() >= set(missing)]
         reason = f" Unfinished: {', '.join(unfinished)}." if unfinished else ""

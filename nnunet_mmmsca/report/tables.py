@@ -1,14 +1,17 @@
 """The report's tables, as text. The templates only lay them out."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 
-from nnunet_mmmsca.evaluation.paired import holm, mean_ranks, wilcoxon
+from nnunet_mmmsca.evaluation.paired import holm, mean_ranks, paired_difference, wilcoxon
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
 from nnunet_mmmsca.report.models import Model
 from nnunet_mmmsca.report.summary import points, signed, sizes
+from nnunet_mmmsca.scoring.thresholds import MEASURES
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,26 @@ def lesions(comparison: Comparison) -> Table:
             + [str(rows[f"lesions_{kind}"].sum()) for kind in ("found", "missed", "false")]
             for keys, rows in groups
         ],
+        text_columns=2,
+    )
+
+
+def postprocessing(comparison: Comparison) -> Table:
+    """With one fold there is no other to choose the thresholds on, and no row."""
+    trials, cases = comparison.trials if len(comparison.folds) > 1 else {}, comparison.cases
+    after = {name: each.cross_validated(cases["fold"]) for name, each in trials.items()}
+    interval = partial(paired_difference, patients=cases["patient"])
+    rows = []
+    for measure, (name, each) in itertools.product(MEASURES, trials.items()):
+        before, own, baseline = each.unprocessed()[measure], after[name][measure], after[comparison.names[0]][measure]
+        against = points(interval(own - baseline, comparisons=len(trials) - 1)) if name in comparison.gains else ""
+        rows.append([measure, name, *_fixed([before.mean(), own.mean()]), points(interval(own - before)), against])
+    return Table(
+        "With post-processing",
+        "Means over WT, TC and ET after small components are removed and a tiny enhancing region is relabelled. Each "
+        "model's thresholds for a fold were chosen on its other folds. Nothing else in this report is post-processed.",
+        ["Measure", "Model", "Before", "After", "Gain in points", "After, against the baseline"],
+        rows,
         text_columns=2,
     )
 

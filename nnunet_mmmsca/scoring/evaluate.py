@@ -1,14 +1,15 @@
 """`mmsca evaluate`: two folders of masks in, a table out."""
 
 import logging
-from collections.abc import Collection
 from pathlib import Path
 
 import pandas as pd
 
 from nnunet_mmmsca import escaping
 from nnunet_mmmsca.brats.masks import find_masks
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.brats.names import nifti_stem
+from nnunet_mmmsca.brats.sources import Source, open_sources
+from nnunet_mmmsca.errors import MMSCAError, listed
 from nnunet_mmmsca.files import write_text
 from nnunet_mmmsca.scoring.cache import cache_beside
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
@@ -32,10 +33,10 @@ def evaluate(
     """
     if output.suffix.lower() != ".csv" or output.is_dir():
         raise MMSCAError(f"The output is a .csv file, not {output}.")
-    pairs = pair_masks(
-        reference, prediction, reference_labels=reference_labels, prediction_labels=prediction_labels, chill=chill
-    )
-    with cache_beside(output) as cache:
+    with open_sources([reference, prediction], output=output) as sources, cache_beside(output) as cache:
+        pairs = pair_masks(
+            *sources, reference_labels=reference_labels, prediction_labels=prediction_labels, chill=chill
+        )
         scores = score_pairs(pairs, cache)
     write_text(output, escaping.to_csv(scores.cases))
     curves = output.with_name(f"{output.stem}_precision_recall.csv")
@@ -47,24 +48,30 @@ def evaluate(
 
 
 def pair_masks(
-    reference: Path,
-    prediction: Path,
+    reference: Source,
+    prediction: Source,
     *,
     reference_labels: str | None = None,
     prediction_labels: str | None = None,
     chill: bool = False,
 ) -> list[Pair]:
     """By case name. Two single files are a pair whatever they are called."""
-    references = find_masks(reference, labels=reference_labels, flag="--reference-labels")
-    predictions = find_masks(prediction, labels=prediction_labels, flag="--prediction-labels")
-    if reference.is_file() and prediction.is_file():
+    advice = (
+        "Give --{}-labels with an edition, nnunet, a map such as 1=necrosis,2=oedema,3=enhancing or a dataset.json."
+    )
+    references = find_masks(reference, labels=reference_labels, advice=advice.format("reference"))
+    predictions = find_masks(prediction, labels=prediction_labels, advice=advice.format("prediction"), predicted=True)
+    one_reference, one_prediction = (
+        bool(nifti_stem(s.path.name)) and s.path.is_file() for s in (reference, prediction)
+    )
+    if one_reference and one_prediction:
         return [Pair(*references.popitem(), *predictions.values())]
     if unknown := predictions.keys() - references.keys():
-        raise MMSCAError(f"{reference} has no reference for {_listed(unknown)}.")
-    if (missing := references.keys() - predictions.keys()) and prediction.is_dir():
+        raise MMSCAError(f"{reference.given} has no reference for {listed(unknown)}.")
+    if (missing := references.keys() - predictions.keys()) and not one_prediction:
         if not chill:
-            raise MMSCAError(f"{prediction} has no prediction for {_listed(missing)}. --chill scores the others.")
-        log.info("Leaving out %s.", _listed(missing))
+            raise MMSCAError(f"{prediction.given} has no prediction for {listed(missing)}. --chill scores the others.")
+        log.info("Leaving out %s.", listed(missing))
     return [Pair(case, references[case], mask) for case, mask in sorted(predictions.items())]
 
 
@@ -72,8 +79,3 @@ def summarise(cases: pd.DataFrame) -> str:
     means = cases.groupby("region", sort=False)[["dice", "hd95", "lesion_dice", "lesion_hd95"]].mean()
     table = means.rename_axis(None).to_string(float_format="{:.3f}".format, na_rep="")
     return f"Means over {cases['case'].nunique()} cases:\n{table}"
-
-
-def _listed(cases: Collection[str], *, most: int = 20) -> str:
-    names = sorted(cases)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

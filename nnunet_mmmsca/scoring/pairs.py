@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from nnunet_mmmsca.brats.editions import LesionRule, edition_of
@@ -28,8 +29,19 @@ class Pair:
 
     @property
     def rule(self) -> LesionRule:
-        edition = edition_of(self.case)
+        edition = self.reference.edition or edition_of(self.case)
         return edition.lesions if edition else LesionRule()
+
+
+@dataclass(frozen=True)
+class Masks:
+    """A pair's files as they are stored, and their translated labels on the reference's grid."""
+
+    reference: Volume
+    stored: Volume
+    truth: np.ndarray
+    predicted: np.ndarray
+    annotated: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -53,31 +65,38 @@ def score_pairs(pairs: Sequence[Pair], cache: Cache, *, title: str = "Scoring") 
     return Scores(cases, pd.concat(curves, names=["region"]).reset_index("region"))
 
 
-def score_pair(pair: Pair) -> CaseScores:
+def read_pair(pair: Pair) -> Masks:
     """In world space: the prediction may be stored in another orientation."""
     theirs, ours = pair.reference.scheme, pair.prediction.scheme
-    if theirs.regions != ours.regions:
+    if theirs.regions != ours.regions and not (theirs.is_brats and ours.is_brats):
         raise MMSCAError(f"{pair.prediction.path} has the labels {ours.regions}, but its reference {theirs.regions}.")
     reference, stored = Volume.read_any_format(pair.reference.path), Volume.read_any_format(pair.prediction.path)
-    prediction = stored.oriented_like(reference.affine)
-    prediction.require_grid_of(reference)
-    truth, file = reference.relabelled(theirs.labels, scheme=theirs.name), probability_file(pair.prediction)
+    predicted = stored.on_grid_of(reference).relabelled(ours.labels, scheme=ours.name)
+    truth = reference.relabelled(theirs.labels, scheme=theirs.name)
+    return Masks(reference, stored, truth, predicted, None if theirs.ignored is None else truth != theirs.ignored)
+
+
+def score_pair(pair: Pair) -> CaseScores:
+    masks, file, scheme = read_pair(pair), probability_file(pair.prediction), pair.prediction.scheme
     return score_case(
-        truth,
-        prediction.relabelled(ours.labels, scheme=ours.name),
-        spacing=reference.spacing,
-        regions=theirs.regions,
+        masks.truth,
+        masks.predicted,
+        spacing=masks.reference.spacing,
+        regions=pair.reference.scheme.regions,
         rule=pair.rule,
-        annotated=None if theirs.ignored is None else truth != theirs.ignored,
-        probabilities=read_probabilities(file, ours, stored, like=reference) if file else None,
+        annotated=masks.annotated,
+        probabilities=read_probabilities(file, scheme, masks.stored, like=masks.reference) if file else None,
     )
+
+
+def describe_masks(pair: Pair) -> object:
+    return [(_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)], pair.rule
 
 
 def _describe(pair: Pair) -> object:
     """Masks are small enough to know by content. Probabilities are known by size and time."""
     saved = file.stat() if (file := probability_file(pair.prediction)) else None
-    masks = [(_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)]
-    return masks, pair.rule, saved and (saved.st_size, saved.st_mtime_ns)
+    return describe_masks(pair), saved and (saved.st_size, saved.st_mtime_ns)
 
 
 def _digest(path: Path) -> str:

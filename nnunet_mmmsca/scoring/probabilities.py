@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_mmmsca.brats.labels import Tissue
 from nnunet_mmmsca.brats.masks import Mask
 from nnunet_mmmsca.brats.schemes import Scheme, dataset_folder
-from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.brats.volumes import RAS, Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 
@@ -24,7 +23,7 @@ def probability_file(prediction: Mask) -> Path | None:
 
 def read_probabilities(file: Path, scheme: Scheme, stored: Volume, *, like: Volume) -> np.ndarray:
     """One map per `Tissue` on the grid of `like`. `stored` is the mask that was saved with them."""
-    grid = stored.oriented_like(np.eye(4)) if _reader_reorients(file.parent) else stored
+    grid = stored.oriented_like(RAS) if _reader_reorients(file.parent) else stored
     try:
         outputs = np.load(file)["probabilities"].transpose(0, 3, 2, 1)
     except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -32,7 +31,7 @@ def read_probabilities(file: Path, scheme: Scheme, stored: Volume, *, like: Volu
     channels = len(scheme.painted or ()) or len(scheme.labels) - (scheme.ignored is not None)
     if outputs.shape != (channels, *grid.voxels.shape):
         raise MMSCAError(f"{file} has shape {outputs.shape}, not {channels} maps on the grid of {stored.path}.")
-    tissues = np.moveaxis(_per_tissue(outputs, scheme), 0, -1)
+    tissues = np.moveaxis(scheme.per_tissue(outputs), 0, -1)
     return np.moveaxis(replace(grid, voxels=tissues).oriented_like(like.affine).voxels, -1, 0)
 
 
@@ -42,18 +41,3 @@ def _reader_reorients(folder: Path) -> bool:
     keys = {"plans.json": "image_reader_writer", "dataset.json": "overwrite_image_reader_writer"}
     readers = [read_json(described / name).get(key) for name, key in keys.items() if (described / name).exists()]
     return "NibabelIOWithReorient" in readers
-
-
-def _per_tissue(outputs: np.ndarray, scheme: Scheme) -> np.ndarray:
-    tissues = np.zeros_like(outputs, np.float32, shape=(len(Tissue), *outputs.shape[1:]))
-    if not scheme.painted:
-        for value, output in enumerate(outputs):
-            tissues[scheme.labels[value]] += output
-        return tissues
-    # nnU-Net paints each region over those before it, so a voxel keeps a label if no later region claims it.
-    unclaimed = np.ones_like(tissues[0])
-    for value, output in zip(scheme.painted[::-1], outputs[::-1], strict=True):
-        tissues[scheme.labels[value]] += unclaimed * output
-        unclaimed *= 1 - output
-    tissues[Tissue.BACKGROUND] += unclaimed
-    return tissues

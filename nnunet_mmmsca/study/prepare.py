@@ -12,9 +12,10 @@ from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
 from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 
-from nnunet_mmmsca.brats.cases import Case
-from nnunet_mmmsca.brats.convert import was_made_from, write_dataset
-from nnunet_mmmsca.brats.labels import LabelMode
+from nnunet_mmmsca.brats.cases import find_labelled
+from nnunet_mmmsca.brats.convert import write_dataset
+from nnunet_mmmsca.brats.records import was_made_from
+from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json, write_json
@@ -48,18 +49,23 @@ def find_planner(name: str) -> type:
     return planner
 
 
-def convert_once(workspace: Workspace, cases: Sequence[Case], *, labels: LabelMode) -> None:
+def convert_once(workspace: Workspace, sources: Sequence[Source], options: StudyOptions) -> None:
+    conversion = options.conversion
     if workspace.raw.exists():
         has_regions = "regions_class_order" in read_json(workspace.raw / "dataset.json")
-        if has_regions != (labels == "regions") or not was_made_from(workspace.raw, cases):
-            raise MMSCAError(f"{workspace.root} holds a study of other cases or labels. Choose another folder.")
+        found = find_labelled(sources, editions=conversion.editions, label_maps=conversion.label_maps)
+        if has_regions != (options.labels == "regions") or not was_made_from(workspace.raw, found, conversion):
+            raise MMSCAError(
+                f"{workspace.root} holds a study of other cases or labels, or with other splits. Choose another folder."
+            )
         return
     if workspace.preprocessed.exists() or workspace.results.exists():
         raise MMSCAError(f"{workspace.root} holds a study, but not its {workspace.raw}. Choose another folder.")
-    write_dataset(cases, workspace.raw, labels=labels)
-    if not (workspace.raw / "splits_final.json").exists():
+    write_dataset(sources, workspace.raw, labels=options.labels, options=conversion)
+    splits = workspace.raw / "splits_final.json"
+    if not conversion.splits and not (splits.exists() and len(read_json(splits)) == FOLDS):
         shutil.rmtree(workspace.raw)
-        raise MMSCAError(f"Cross-validation needs at least {FOLDS} different patients, and the sources hold fewer.")
+        raise MMSCAError(f"Cross-validation needs at least {FOLDS} different patients, and the sources leave fewer.")
 
 
 def plan_once(workspace: Workspace, options: StudyOptions) -> Experiment:

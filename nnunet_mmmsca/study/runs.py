@@ -45,6 +45,6 @@ def list_runs(workspace: Workspace, experiment: Experiment, options: StudyOption
             validation_cases=tuple(splits[fold]["val"]),
             save_probabilities=options.ensemble,
         )
-        for fold in options.folds
+        for fold in options.folds_of(len(splits))
         for trainer in options.trainers
     ]

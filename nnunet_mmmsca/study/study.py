@@ -5,15 +5,15 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from nnunetv2.ensembling.ensemble import ensemble_crossvalidations
 
-from nnunet_mmmsca.brats.cases import find_cases
 from nnunet_mmmsca.brats.phantoms import write_phantoms
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.brats.sources import open_sources
+from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.files import atomic_folder, read_json
 from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.report.compare import compare
+from nnunet_mmmsca.report.compare import write_report
+from nnunet_mmmsca.report.comparison import gather
 from nnunet_mmmsca.study import prepare
 from nnunet_mmmsca.study.cost import Cost, in_words, seconds_per_pass
 from nnunet_mmmsca.study.options import StudyOptions
@@ -36,14 +36,14 @@ def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> P
     Example:
         run_study([Path("MICCAI_BraTS2020_TrainingData")], Path("study"), StudyOptions(preset="small"))
     """
-    cases = find_cases(sources)
     device = choose_device(options.device)
     prepare.find_planner(options.planner)
     for name in options.trainers:
         find_trainer(name)
     workspace = Workspace(output.absolute())
     with workspace.claimed():
-        prepare.convert_once(workspace, cases, labels=options.labels)
+        with open_sources(sources, output=workspace.root, ignore=workspace.nnunet_folders) as opened:
+            prepare.convert_once(workspace, opened, options)
         experiment = prepare.plan_once(workspace, options)
         runs = list_runs(workspace, experiment, options)
         if pending := [run for run in runs if not run.finished]:
@@ -55,9 +55,14 @@ def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> P
             jobs = min(usable_cores(), len(pending), MAX_CPU_JOBS) if device == "cpu" and options.preset else 1
             Runner(Cost.of(experiment), logs=workspace.logs, device=device, jobs=jobs).run(pending)
         models = list(dict.fromkeys(run.model for run in runs))
+        folds = sorted({run.fold for run in runs})
         if options.ensemble:
-            models.append(_ensemble(workspace, models, sorted(options.folds)))
-        return compare(models, workspace.root / "report", folds=options.folds)
+            models.append(_ensemble(workspace, models, folds))
+        comparison = gather(models, workspace.root / "report", reference=None, folds=folds)
+        for model in comparison.models:
+            if not model.is_ensemble and model.folds.keys() == set(folds):  # Fewer folds never overrule more.
+                comparison.trials[model.name].best().store(model.folder)
+        return write_report(comparison, workspace.root / "report")
 
 
 def demo_source(output: Path) -> Path:
@@ -67,13 +72,6 @@ def demo_source(output: Path) -> Path:
         with atomic_folder(source) as staged:
             write_phantoms(staged, count=DEMO_CASES)
     return source
-
-
-def choose_device(wanted: str | None) -> str:
-    available = {"cuda": torch.cuda.is_available(), "cpu": True, "mps": torch.backends.mps.is_available()}
-    if wanted and not available[wanted]:
-        raise MMSCAError(f"torch {torch.__version__} finds no {wanted} device. Leave out -device, or use -device cpu.")
-    return wanted or ("cuda" if available["cuda"] else "cpu")
 
 
 def _announce_duration(workspace: Workspace, experiment: prepare.Experiment, runs: list[Run], *, device: str) -> None:

@@ -32,6 +32,10 @@ class Workspace:
         return self.root / "nnUNet_results" / DATASET
 
     @property
+    def nnunet_folders(self) -> list[Path]:
+        return [self.root / name for name in NNUNET_FOLDERS]
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

@@ -1,6 +1,5 @@
 """How large a trainer's network is."""
 
-import pydoc
 from typing import Any
 
 import torch
@@ -8,10 +7,8 @@ from nnunetv2.utilities.label_handling.label_handling import determine_num_input
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch.utils.flop_counter import FlopCounterMode
 
-from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.lookup import find_trainer
-
-_KNOWN_PACKAGES = ("torch.nn.", "dynamic_network_architectures.")
+from nnunet_mmmsca.training.trust import require_known_network
 
 
 def network_size(trainer: str, plans: dict[str, Any], configuration: str, dataset: dict[str, Any]) -> tuple[int, int]:
@@ -21,10 +18,7 @@ def network_size(trainer: str, plans: dict[str, Any], configuration: str, datase
     """
     manager = PlansManager(plans)
     planned = manager.get_configuration(configuration)
-    options = planned.network_arch_init_kwargs
-    for name in (planned.network_arch_class_name, *map(options.get, planned.network_arch_init_kwargs_req_import)):
-        if name and not _is_layer(name):
-            raise MMSCAError(f"its plans would import {name}")
+    require_known_network(planned)
     channels = determine_num_input_channels(manager, planned, dataset)
     heads = manager.get_label_manager(dataset).num_segmentation_heads
     build = find_trainer(trainer).build_network_architecture
@@ -33,9 +27,3 @@ def network_size(trainer: str, plans: dict[str, Any], configuration: str, datase
         with FlopCounterMode(display=False) as counter:
             network(torch.empty(1, channels, *planned.patch_size))
     return sum(parameter.numel() for parameter in network.parameters()), counter.get_total_flops()
-
-
-def _is_layer(name: str) -> bool:
-    """nnU-Net imports and calls whatever the plans name, and the plans may be a stranger's."""
-    found = pydoc.locate(name) if name.startswith(_KNOWN_PACKAGES) else None
-    return isinstance(found, type) and issubclass(found, torch.nn.Module)

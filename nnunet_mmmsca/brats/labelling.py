@@ -1,0 +1,69 @@
+"""Which edition the cases of a source are of, and what the values in their masks mean."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnunet_mmmsca.brats.editions import DECATHLON, GLIOMA, POST_TREATMENT, Edition, edition_of, require_edition
+from nnunet_mmmsca.brats.layouts import Group
+from nnunet_mmmsca.brats.names import MASK
+from nnunet_mmmsca.brats.schemes import Scheme, dataset_folder, folder_scheme, mapped_scheme
+from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.errors import MMSCAError
+
+SAMPLED_MASKS = 8
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """Either is None if nothing tells."""
+
+    edition: Edition | None
+    scheme: Scheme | None
+
+
+def label_groups(groups: list[Group], *, edition: str | None = None, label_map: str | None = None) -> list[Labelling]:
+    """For the groups of one source. No case is judged by its own values: low-grade cases lack the enhancing label."""
+    if edition or label_map:
+        chosen = require_edition(edition) if edition else None
+        scheme = mapped_scheme(label_map) if label_map else Scheme.of_edition(require_edition(str(edition)))
+        return [Labelling(chosen or edition_of(group.name), scheme) for group in groups]
+    post_treatment = _is_post_treatment([group for group in groups if edition_of(group.name) is GLIOMA])
+    bare: dict[Path, dict[str, Path]] = defaultdict(dict)
+    for group in groups:
+        if not _is_named_mask(group) and (mask := group.masks[:1]):
+            bare[mask[0].parent][group.name] = mask[0]
+    described = {folder: folder_scheme(folder, masks) for folder, masks in bare.items()}
+    result = []
+    for group in groups:
+        named = edition_of(group.name)
+        named = POST_TREATMENT if named is GLIOMA and post_treatment else named
+        if named and _is_named_mask(group):
+            result.append(Labelling(named, Scheme.of_edition(named)))
+        else:
+            result.append(Labelling(named, described[group.masks[0].parent] if group.masks else None))
+    return result
+
+
+def _is_named_mask(group: Group) -> bool:
+    """Whether its mask lies as in a download, or as in one that was sorted into a folder for each sequence.
+
+    Any other, such as `labels/CASE.nii.gz` beside `CASE_0000.nii.gz`, may have been renumbered for nnU-Net.
+    """
+    if not group.masks or edition_of(group.name) in (None, DECATHLON):
+        return False
+    return MASK in group.files or ("T1ce" in group.files and not dataset_folder(group.masks[0].parent))
+
+
+def _is_post_treatment(groups: list[Group]) -> bool:
+    """Whether cases that are named as in 2023 are 2024's: most masks use 4, and not in place of 3."""
+    masks = [group.masks[0] for group in groups if _is_named_mask(group)]
+    sample = masks[:: max(1, len(masks) // SAMPLED_MASKS)]
+    with_4 = with_both = 0
+    for path in sample if len(sample) > 1 else ():
+        with suppress(MMSCAError):  # It is reported with its case.
+            voxels = Volume.read(path).voxels
+            if (voxels == 4).any():
+                with_4, with_both = with_4 + 1, with_both + bool((voxels == 3).any())
+    return with_both > 0 and with_4 > len(sample) / 2

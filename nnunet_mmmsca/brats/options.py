@@ -1,0 +1,25 @@
+"""What a conversion is asked to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from nnunet_mmmsca.errors import MMSCAError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversionOptions:
+    """`editions` and `label_maps` hold one entry for all sources or one for each, with `auto` where none is needed."""
+
+    editions: Sequence[str] = ()
+    label_maps: Sequence[str] = ()
+    skip_bad: bool = False
+    splits: Path | Literal["paper"] | None = None
+    test_fraction: float = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.test_fraction < 1:
+            raise MMSCAError(f"--test-fraction is at least 0 and less than 1, not {self.test_fraction}.")
+        if self.splits and self.test_fraction:
+            raise MMSCAError("Give --splits or --test-fraction, not both: the splits already place the patients.")

@@ -1,0 +1,128 @@
+"""Running every fold of a model over a prepared scan: as nnU-Net does, or fast."""
+
+import io
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+import numpy as np
+import torch
+from acvl_utils.cropping_and_padding.padding import pad_nd_image
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from nnunetv2.inference.sliding_window_prediction import compute_gaussian, compute_steps_for_sliding_window
+from torch import Tensor, nn
+
+from nnunet_mmmsca.inference.model import Model
+from nnunet_mmmsca.inference.one_pass import Axis, Tiling, follow_tiling, takes_any_size
+from nnunet_mmmsca.training.engine.arithmetic import has_bfloat16
+from nnunet_mmmsca.training.engine.layers import channels_last, use_faster_layers
+
+TILE_STEP = 0.5  # nnU-Net's.
+MOST_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
+CPU_BATCH_VOXELS = 2**18
+TRAINING_BATCHES_AT_ONCE = 4  # On a GPU. Without gradients, a voxel takes a fraction of the memory.
+
+Window = tuple[slice | int, ...]
+
+
+class StockFolds:
+    """nnU-Net's own sliding window, on networks that stay loaded."""
+
+    def __init__(self, model: Model, *, device: torch.device, mirror: bool) -> None:
+        with redirect_stdout(io.StringIO()):
+            self._predictor = nnUNetPredictor(TILE_STEP, use_mirroring=mirror, device=device, allow_tqdm=False)
+        self._predictor.configuration_manager, self._predictor.label_manager = model.configuration, model.labels
+        self._predictor.allowed_mirroring_axes = model.mirror_axes or None
+        self._networks = model.networks
+
+    def __call__(self, data: Tensor) -> list[Tensor]:
+        logits = []
+        for network in self._networks:
+            self._predictor.network = network
+            logits.append(self._predictor.predict_sliding_window_return_logits(data).cpu())
+        return logits
+
+
+class FastFolds:
+    """One pass where the patch covers much of the scan, and else nnU-Net's tiles, in batches and channels-last."""
+
+    def __init__(self, model: Model, *, device: torch.device, mirror: bool) -> None:
+        configuration, axes = model.configuration, model.mirror_axes if mirror else ()
+        self._device, self._patch, self._heads = (
+            device,
+            tuple(configuration.patch_size),
+            model.labels.num_segmentation_heads,
+        )
+        self._flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
+        self._strides, self._networks = configuration.pool_op_kernel_sizes, model.networks
+        self._tiling = Tiling(self._strides) if takes_any_size(model.networks[0]) else None
+        self._dtype = _fastest_dtype(device)
+        training_batch = configuration.batch_size * math.prod(self._patch)
+        self._batch_voxels = CPU_BATCH_VOXELS if device.type == "cpu" else TRAINING_BATCHES_AT_ONCE * training_batch
+        for network in self._networks:
+            self._make_fast(network)
+
+    def _make_fast(self, network: nn.Module) -> None:
+        if self._tiling:
+            follow_tiling(network, self._tiling)
+        use_faster_layers(network.to(self._device), self._device)
+        for layer in network.modules():
+            if isinstance(layer, nn.modules.conv._ConvNd):
+                layer.to(self._dtype, memory_format=channels_last(layer.weight.ndim))  # type: ignore[call-overload]
+
+    def in_one_pass(self, shape: Sequence[int]) -> bool:
+        if self._tiling is None or len(shape) != len(self._patch):
+            return False
+        return math.prod(map(max, shape, self._patch)) <= MOST_PATCHES_IN_ONE_PASS * math.prod(self._patch)
+
+    @torch.inference_mode()
+    def __call__(self, data: Tensor) -> list[Tensor]:
+        data, inside = pad_nd_image(data.to(self._device), self._patch, "constant", {"value": 0}, True)
+        shape = data.shape[-len(self._patch) :]
+        starts = compute_steps_for_sliding_window(shape, self._patch, TILE_STEP)
+        logits = self._whole(data, starts) if self.in_one_pass(data.shape[1:]) else self._tiled(data, starts)
+        return [each[(slice(None), *inside[1:])].half().cpu() for each in logits]
+
+    def _whole(self, data: Tensor, starts: list[list[int]]) -> list[Tensor]:
+        """The two deepest halvings may round, so a U-Net of six stages needs a multiple of 8, not 32."""
+        multiples = np.prod([[1] * len(self._patch), *self._strides[:-2]], axis=0).tolist()
+        data, inside = pad_nd_image(data, None, "constant", {"value": 0}, True, multiples)
+        axes = [
+            Axis.of(size, [where.start + start for start in own], edge)
+            for size, where, own, edge in zip(data.shape[1:], inside[1:], starts, self._patch, strict=True)
+        ]
+        logits = self._run(data, [(slice(None),)], axes, weight=data.new_ones(()))
+        return [each[(slice(None), *inside[1:])] for each in logits]
+
+    def _tiled(self, data: Tensor, starts: list[list[int]]) -> list[Tensor]:
+        slices = [range(data.shape[1])] if len(self._patch) == 2 else []
+        spans = [[slice(start, start + edge) for start in own] for own, edge in zip(starts, self._patch, strict=True)]
+        windows = list(itertools.product([slice(None)], *slices, *spans))
+        gaussian = compute_gaussian(self._patch, dtype=torch.float32, device=self._device)
+        return self._run(data, windows, [Axis.of(edge, [0], edge) for edge in self._patch], weight=gaussian)
+
+    def _run(self, data: Tensor, windows: list[Window], axes: list[Axis], *, weight: Tensor) -> list[Tensor]:
+        """Each fold's mean over the windows and their mirrorings."""
+        if self._tiling:
+            self._tiling.set(axes, self._device)
+        views = [(window, [axis + 1 for axis in flip]) for window in windows for flip in self._flips]
+        at_once = max(1, self._batch_voxels // data[windows[0]][0].numel())
+        totals, weights = data.new_zeros(len(self._networks), self._heads, *data.shape[1:]), torch.zeros_like(data[:1])
+        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+            for first in range(0, len(views), at_once):
+                batch = views[first : first + at_once]
+                images = torch.stack([data[window].flip(flip) for window, flip in batch])
+                images = images.to(self._dtype, memory_format=channels_last(images.ndim))
+                for network, total in zip(self._networks, totals, strict=True):
+                    for (window, flip), output in zip(batch, network(images), strict=True):
+                        total[window].addcmul_(output.float().flip(flip), weight)
+        for window in windows:
+            weights[window] += weight * len(self._flips)
+        return list(totals.div_(weights))
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.float16  # As in nnU-Net.
+    return torch.bfloat16 if device.type == "cpu" and has_bfloat16() else torch.float32

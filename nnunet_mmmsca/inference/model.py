@@ -1,0 +1,150 @@
+"""A trained model, loaded safely, and nnU-Net's own steps before and after its network."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import Tensor, nn
+
+from nnunet_mmmsca.brats.cases import declared_channels
+from nnunet_mmmsca.brats.scans import Scan
+from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.brats.volumes import LPS, RAS, Volume
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_json
+from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
+from nnunet_mmmsca.training import trust
+from nnunet_mmmsca.training.lookup import find_trainer
+
+log = logging.getLogger(__name__)
+
+_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, AssertionError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A scan as one model's network takes it."""
+
+    data: Tensor
+    properties: dict[str, Any]
+    turned: Volume  # The grid that nnU-Net was given,
+    affine: np.ndarray  # and the scan's own orientation.
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    plans: PlansManager
+    configuration: ConfigurationManager
+    dataset: dict[str, Any]
+    labels: Any  # nnU-Net's label manager.
+    scheme: Scheme
+    channels: tuple[str, ...]
+    mirror_axes: tuple[int, ...]
+    thresholds: Thresholds | None
+    networks: list[nn.Module]  # One for each fold.
+    digest: str  # Of the plans and the weights.
+
+    @classmethod
+    def load(cls, folder: Path, *, folds: Sequence[int | str] | None, checkpoint: str) -> Model:
+        if not all((folder / file).is_file() for file in ("dataset.json", "plans.json")):
+            raise MMSCAError(
+                f"{folder} is not an nnU-Net model. Name the Trainer__plans__configuration folder, "
+                "which holds dataset.json, plans.json and fold_0."
+            )
+        checkpoints = [trust.read_checkpoint(file) for file in _checkpoint_files(folder, folds, checkpoint)]
+        try:
+            return cls._of(folder, checkpoints)
+        except MMSCAError as error:
+            raise MMSCAError(f"Cannot use {folder}: {str(error).removesuffix('.')}.") from error
+        except _MALFORMED as error:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            raise MMSCAError(f"The plans, dataset.json and checkpoints in {folder} do not fit ({cause}).") from error
+
+    @classmethod
+    def _of(cls, folder: Path, checkpoints: list[dict[str, Any]]) -> Model:
+        first, dataset = checkpoints[0], read_json(folder / "dataset.json")
+        plans = PlansManager(dict(read_json(folder / "plans.json")))
+        configuration = plans.get_configuration(first["init_args"]["configuration"])
+        trust.require_known_network(configuration)
+        trust.require_known_steps(plans, configuration)
+        scheme, channels = Scheme.of_dataset(dataset), declared_channels(dataset)
+        if configuration.previous_stage_name:
+            raise MMSCAError("it is the second stage of a cascade, which only nnUNetv2_predict runs")
+        if not scheme.is_brats:
+            raise MMSCAError(f"its labels {list(dataset['labels'])} do not name BraTS's regions or tissues")
+        if len(set(channels)) < len(channels):  # Such as four that are all called MRI.
+            channels = tuple(f"channel {index}" for index in range(len(channels)))
+        labels = plans.get_label_manager(dataset)
+        build = find_trainer(first["trainer_name"]).build_network_architecture
+        network = build(plans, configuration, len(channels), labels.num_segmentation_heads, False).eval()
+        networks = [network, *(copy.deepcopy(network) for _ in checkpoints[1:])]
+        mirror_axes = tuple(first.get("inference_allowed_mirroring_axes") or ())
+        shared = {key: value for key, value in plans.plans.items() if key not in (PLANS_KEY, "configurations")}
+        digest = hashlib.sha256(repr((shared, configuration, dataset, first["trainer_name"], mirror_axes)).encode())
+        for each, checkpoint in zip(networks, checkpoints, strict=True):
+            each.load_state_dict(checkpoint["network_weights"])
+            for tensor in (*each.parameters(), *each.buffers()):
+                digest.update(tensor.detach().contiguous().numpy())
+        thresholds = Thresholds.in_plans(plans.plans)
+        return cls(
+            folder, plans, configuration, dataset, labels, scheme, channels, mirror_axes, thresholds, networks,
+            digest.hexdigest(),
+        )  # fmt: skip
+
+    def prepare(self, scan: Scan, *, as_stock: bool) -> Prepared:
+        """A reader that ignores orientation showed the network BraTS as it is stored, in LPS."""
+        stored = scan[self.channels[0]].affine
+        reorients = self.plans.plans.get("image_reader_writer") == "NibabelIOWithReorient"
+        volumes = [
+            scan[name].oriented_like(RAS if reorients else stored if as_stock else LPS) for name in self.channels
+        ]
+        zooms = volumes[0].image_of(volumes[0].voxels).header.get_zooms()
+        data, _, properties = self.configuration.preprocessor_class(verbose=False).run_case_npy(
+            np.array([volume.voxels.T for volume in volumes], np.float32, order="C"),
+            None,
+            {"spacing": [float(size) for size in zooms[::-1]]},
+            self.plans,
+            self.configuration,
+            self.dataset,
+        )
+        return Prepared(torch.as_tensor(data, dtype=torch.float32).contiguous(), properties, volumes[0], stored)
+
+    def probabilities(self, logits: Tensor, prepared: Prepared) -> np.ndarray:
+        """Of each output, on the scan's own grid."""
+        _, outputs = convert_predicted_logits_to_segmentation_with_correct_shape(
+            logits, self.plans, self.configuration, self.labels, prepared.properties, True, torch.get_num_threads()
+        )
+        return np.moveaxis(replace(prepared.turned, voxels=outputs.T).oriented_like(prepared.affine).voxels, -1, 0)
+
+    def tissues(self, probabilities: np.ndarray) -> np.ndarray:
+        values = self.labels.convert_probabilities_to_segmentation(probabilities)
+        tissue_of = [self.scheme.labels.get(value, 0) for value in range(max(self.scheme.labels) + 1)]
+        return np.array(tissue_of, np.uint8)[values]
+
+
+def _checkpoint_files(folder: Path, folds: Sequence[int | str] | None, name: str) -> list[Path]:
+    if not folds:
+        begun = sorted(path.name.removeprefix("fold_") for path in folder.glob("fold_*") if path.is_dir())
+        done = [fold for fold in begun if (folder / f"fold_{fold}" / name).is_file()]
+        folds = [fold for fold in done if fold.isdecimal()] or [fold for fold in done if fold == "all"]
+        if not folds:
+            raise MMSCAError(
+                f"{folder} has no fold with a {name}. For an unfinished one, give -chk checkpoint_latest.pth."
+            )
+        if unfinished := [fold for fold in begun if fold not in done]:
+            log.warning("%s has no %s for fold %s, which is left out.", folder.name, name, ", ".join(unfinished))
+    files = [folder / f"fold_{fold}" / name for fold in dict.fromkeys(map(str, folds))]
+    if missing := [file for file in files if not file.is_file()]:
+        raise MMSCAError(f"{missing[0]} does not exist.")
+    return files

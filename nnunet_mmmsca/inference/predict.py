@@ -1,0 +1,130 @@
+"""`mmsca predict`: many cases, read and written beside the networks' work."""
+
+import hashlib
+import logging
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import pandas as pd
+from tqdm import tqdm
+
+from nnunet_mmmsca.brats.cases import Case, Found, case_of_files
+from nnunet_mmmsca.brats.records import files_digest
+from nnunet_mmmsca.brats.scans import read_scan
+from nnunet_mmmsca.brats.sources import open_sources
+from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.inference.outputs import Extra, OutputFolder
+from nnunet_mmmsca.inference.postprocessing import Thresholds
+from nnunet_mmmsca.inference.segmenter import Ready, Segmenter
+from nnunet_mmmsca.parallel import progress_style, usable_cores
+
+log = logging.getLogger(__name__)
+
+MAX_HELPERS = 4  # Threads that read ahead, and as many that write.
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Job:
+    ready: Ready
+    origin: str
+    background: Volume
+
+
+def predict(
+    segmenter: Segmenter,
+    sources: Sequence[Path] | Mapping[str, Path],
+    output: Path,
+    *,
+    edition: str | None = None,
+    extras: Collection[Extra] = (),
+) -> pd.DataFrame:
+    """Write `output/CASE.nii.gz` for each case in the sources, or for the one whose sequences are given by name.
+
+    Returns the table of volumes. Bad cases are raised together, after the others have been written.
+
+    Example:
+        predict(Segmenter(model), [Path("MICCAI_BraTS2020_ValidationData")], Path("masks"), extras=["overlays"])
+    """
+    segmenter.edition_for(None, wanted=edition)
+    if "disagreement" in extras and sum(len(model.networks) for model in segmenter.models) < 2:
+        raise MMSCAError("A map of disagreement needs at least two folds or models.")
+    folder = OutputFolder(output, extras)
+    with open_sources([] if isinstance(sources, Mapping) else sources, output=output) as opened:
+        if isinstance(sources, Mapping):
+            paths = {name: Path(path) for name, path in segmenter.by_channel(sources).items()}
+            found = Found([case_of_files(paths)])
+        else:
+            found = segmenter.find(opened)
+        inputs = [path for source in opened for path in source.inputs] + [p for case in found.cases for p in case.files]
+        folder.refuse_to_overwrite((case.name for case in found.cases), inputs)
+        output.mkdir(parents=True, exist_ok=True)
+        if segmenter.thresholds != Thresholds():
+            log.info("Post-processing: %s.", segmenter.thresholds)
+        run = _Run(segmenter, folder, edition)
+        run.segment(found.cases)
+    table, problems = folder.write_table(), found.problems | run.problems
+    log.info("%d masks written, %d already there, %d cases failed.", run.written, run.skipped, len(problems))
+    raise_if_any([_failure(name, cause, folder) for name, cause in sorted(problems.items())])
+    return table
+
+
+class _Run:
+    """Only a few cases are under way at any time, so memory does not grow with their number."""
+
+    def __init__(self, segmenter: Segmenter, folder: OutputFolder, edition: str | None) -> None:
+        self._segmenter, self._folder, self._edition = segmenter, folder, edition
+        self.problems: dict[str, str] = {}
+        self.written = self.skipped = 0
+
+    def segment(self, cases: Sequence[Case]) -> None:
+        helpers = 1 if self._segmenter.device.type == "cpu" else min(MAX_HELPERS, max(1, usable_cores() // 2))
+        with ThreadPoolExecutor(2 * helpers) as pool:
+            reads = deque(pool.submit(self._read, case) for case in cases[:helpers])
+            writes: deque[tuple[Case, Future[bool]]] = deque()
+            for index, case in enumerate(tqdm(cases, "Predicting", unit="case", **progress_style())):
+                job = self._result(case, reads.popleft())
+                reads.extend(pool.submit(self._read, ahead) for ahead in cases[index + helpers : index + helpers + 1])
+                if job:
+                    writes.append((case, self._compute(case, job, pool)))
+                self.skipped += job is None and case.name not in self.problems
+                while len(writes) > (helpers if index + 1 < len(cases) else 0):
+                    self.written += bool(self._result(*writes.popleft()))
+
+    def _read(self, case: Case) -> _Job | None:
+        """None if the mask is already there."""
+        edition = self._segmenter.edition_for(case.edition, wanted=self._edition)
+        made_from = self._segmenter.digest, edition.name, case.stack, files_digest(case)
+        origin = hashlib.sha256(repr(made_from).encode()).hexdigest()[:24]
+        if self._folder.is_current(case.name, origin):
+            return None
+        scan = read_scan(case)
+        ready = self._segmenter.prepare(scan, edition)
+        return _Job(ready, origin, scan.get("Flair", ready.grid))
+
+    def _compute(self, case: Case, job: _Job, pool: ThreadPoolExecutor) -> Future[bool]:
+        segmentation = replace(self._segmenter.run(job.ready), origin=job.origin)
+
+        def write() -> bool:
+            self._folder.write(case.name, segmentation, background=job.background)
+            return True
+
+        return pool.submit(write)
+
+    def _result(self, case: Case, future: Future[Result]) -> Result | None:
+        try:
+            return future.result()
+        except MMSCAError as error:
+            self.problems[case.name] = str(error)
+            return None
+
+
+def _failure(case: str, cause: str, folder: OutputFolder) -> str:
+    stale = f" {folder.mask(case)} is from an earlier run." if folder.mask(case).exists() else ""
+    return f"{cause if cause.startswith(case) else f'{case}: {cause}'}{stale}"

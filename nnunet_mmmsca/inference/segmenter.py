@@ -1,0 +1,148 @@
+"""`Segmenter`: scans in, mask out."""
+
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import nibabel
+import numpy as np
+import torch
+from nibabel.spatialimages import SpatialImage
+
+from nnunet_mmmsca.brats.cases import Found, case_of_files, find_scans
+from nnunet_mmmsca.brats.editions import CHANNELS, GLIOMA, POST_TREATMENT, Edition, require_edition
+from nnunet_mmmsca.brats.scans import Scan, check_scan, has_skull, read_scan
+from nnunet_mmmsca.brats.sources import Source, read_source
+from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.devices import choose_device
+from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.evaluation.overlap import bounding_box
+from nnunet_mmmsca.inference.logits import FastFolds, StockFolds
+from nnunet_mmmsca.inference.model import Model, Prepared
+from nnunet_mmmsca.inference.postprocessing import Thresholds
+from nnunet_mmmsca.inference.segmentation import Opinion, Segmentation
+
+log = logging.getLogger(__name__)
+
+METHOD = 1  # Raise this when the same model and settings would give another mask, so that reruns remake it.
+
+PathLike = str | os.PathLike[str]
+Image = PathLike | SpatialImage
+Given = TypeVar("Given")
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A scan that only waits for the networks."""
+
+    grid: Volume
+    box: tuple[slice, ...]
+    prepared: list[Prepared]  # For each model.
+    edition: Edition
+
+
+class Segmenter:
+    """Keeps the folds of one or more models loaded, and segments scans with their ensemble.
+
+    Example:
+        segmenter = Segmenter("MMSCATrainer__nnUNetPlans__3d_fullres")
+        segmenter("BraTS2021_00000").to_filename("mask.nii.gz")
+        mask = segmenter(t1="a.nii.gz", t1ce="b.nii.gz", t2="c.nii.gz", flair=nibabel.load("d.nii.gz"))
+    """
+
+    def __init__(
+        self,
+        models: PathLike | Sequence[PathLike],
+        *,
+        folds: Sequence[int | str] | None = None,
+        checkpoint: str = "checkpoint_final.pth",
+        device: str | None = None,
+        mirror: bool = True,
+        tiles: bool = False,
+        postprocess: bool = True,
+    ) -> None:
+        folders = [models] if isinstance(models, str | os.PathLike) else models
+        if not folders:
+            raise MMSCAError("Name at least one model folder.")
+        self.device = torch.device(choose_device(device))
+        self.models = [Model.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
+        self.channels = tuple(dict.fromkeys(name for model in self.models for name in model.channels))
+        self.thresholds = Thresholds.mildest([m.thresholds for m in self.models if m.thresholds and postprocess])
+        settings = METHOD, [model.digest for model in self.models], mirror, tiles, self.thresholds
+        self.digest = hashlib.sha256(repr(settings).encode()).hexdigest()
+        self._tiles, self._lock = tiles, threading.Lock()
+        self._folds = [(StockFolds if tiles else FastFolds)(m, device=self.device, mirror=mirror) for m in self.models]
+
+    def __call__(
+        self, case: PathLike | None = None, *, edition: str | None = None, **sequences: Image
+    ) -> nibabel.Nifti1Image:
+        """The mask of a case's folder, or of `t1`, `t1ce`, `t2` and `flair`, each a path or a nibabel image."""
+        return self.segment(case, edition=edition, **sequences).mask
+
+    def segment(self, case: PathLike | None = None, *, edition: str | None = None, **sequences: Image) -> Segmentation:
+        """Also gives the probabilities and the disagreement between folds."""
+        if (case is None) == (not sequences):
+            raise MMSCAError("Give either a case's folder, or its sequences as t1=, t1ce=, t2= and flair=.")
+        scan, named = self._read_sequences(sequences) if case is None else self._read_case(Path(case))
+        return self.run(self.prepare(scan, self.edition_for(named, wanted=edition)))
+
+    def find(self, sources: Sequence[Source]) -> Found:
+        """`_0000` is the models' first channel, unless they differ in that."""
+        orders = {model.channels for model in self.models}
+        return find_scans(sources, channels=self.channels, numbering=orders.pop() if len(orders) == 1 else None)
+
+    def by_channel(self, sequences: Mapping[str, Given]) -> dict[str, Given]:
+        known = {channel.lower(): channel for channel in CHANNELS}
+        if unknown := sequences.keys() - known.keys():
+            raise MMSCAError(f"The sequences are {', '.join(known)}, not {min(unknown)}.")
+        if unnamed := [channel for channel in self.channels if channel not in CHANNELS]:
+            raise MMSCAError(f"The model does not say which sequence {unnamed[0]} is. Name the files CASE_0000.nii.gz.")
+        if missing := [channel for channel in self.channels if channel.lower() not in sequences]:
+            raise MMSCAError(f"The model also needs {' and '.join(missing).lower()}.")
+        return {channel: sequences[channel.lower()] for channel in self.channels}
+
+    def edition_for(self, named: Edition | None, *, wanted: str | None) -> Edition:
+        if wanted:
+            return require_edition(wanted)
+        cavity = any(model.scheme.has_cavity for model in self.models)
+        # 2024's names are 2023's, and its labels only add the cavity.
+        return named if named and named is not GLIOMA else POST_TREATMENT if cavity else GLIOMA
+
+    def prepare(self, scan: Scan, edition: Edition) -> Ready:
+        """May run in any thread, beside `run`."""
+        grid = next(iter(scan.values()))
+        if has_skull(scan):
+            log.warning("%s seems to have its skull. The models know only brains on a background of zeros.", grid.path)
+        box = bounding_box(np.logical_or.reduce([volume.voxels.T != 0 for volume in scan.values()]))[::-1]
+        cropped = {name: replace(volume, voxels=volume.voxels[box]) for name, volume in scan.items()}
+        return Ready(grid, box, [model.prepare(cropped, as_stock=self._tiles) for model in self.models], edition)
+
+    def run(self, ready: Ready) -> Segmentation:
+        with self._lock:
+            opinions = [
+                Opinion(model, prepared, folds(prepared.data))
+                for model, folds, prepared in zip(self.models, self._folds, ready.prepared, strict=True)
+            ]
+        return Segmentation(ready.grid, ready.box, opinions, self.thresholds, ready.edition)
+
+    def _read_case(self, path: Path) -> tuple[Scan, Edition | None]:
+        found = self.find([read_source(path)])
+        raise_if_any(list(found.problems.values()))
+        if len(found.cases) > 1:
+            raise MMSCAError(f"{path} holds {len(found.cases)} cases. Name one, or use mmsca predict.")
+        return read_scan(found.cases[0]), found.cases[0].edition
+
+    def _read_sequences(self, sequences: Mapping[str, Image]) -> tuple[Scan, Edition | None]:
+        images = self.by_channel(sequences)
+        files = {n: image.get_filename() if isinstance(image, SpatialImage) else image for n, image in images.items()}
+        paths = {name: Path(file or f"the {name} image") for name, file in files.items()}
+        volumes = {
+            name: Volume.of(image, paths[name]) if isinstance(image, SpatialImage) else Volume.read(paths[name])
+            for name, image in images.items()
+        }
+        return check_scan(volumes), case_of_files(paths).edition
