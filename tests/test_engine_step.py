@@ -12,7 +12,7 @@ from torch.nn.utils import parameters_to_vector
 
 from nnunet_mmmsca.training.engine import arithmetic
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
-from nnunet_mmmsca.training.engine.trainer import fuse
+from nnunet_mmmsca.training.engine.optimisers import fuse
 from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer
 
 

@@ -16,6 +16,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from nnunet_mmmsca.network.gaf import GAF
 from nnunet_mmmsca.network.msca import MSCA
 from nnunet_mmmsca.training import trainers
+from nnunet_mmmsca.training.families import RIVALS
 
 ANISOTROPIC = {"kernel_sizes": [[1, 3, 3], [1, 3, 3], [3, 3, 3]], "strides": [[1, 1, 1], [1, 2, 2], [2, 2, 2]]}
 KINDS = {  # The architecture, the input channels, and the shape of each output.
@@ -28,7 +29,8 @@ KINDS = {  # The architecture, the input channels, and the shape of each output.
     "more channels than features": (architecture(n_conv_per_stage=1), 11, [(8, 8, 8), (4, 4, 4)]),
     "batch norm": (architecture(norm_op="torch.nn.BatchNorm3d"), 4, [(8, 8, 8), (4, 4, 4)]),
 }
-every_network = pytest.mark.parametrize(("trainer", "kind"), list(itertools.product(trainers.__all__, KINDS)))
+U_NETS = [name for name in trainers.__all__ if name not in (*RIVALS, "MMSCATrainer_paper")]
+every_network = pytest.mark.parametrize(("trainer", "kind"), list(itertools.product(U_NETS, KINDS)))
 
 
 def build(trainer, plans, channels, *, heads=3, deep_supervision=True):
@@ -83,7 +85,7 @@ def _step_every_network_under_ddp(rank, rendezvous):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     torch.manual_seed(rank)
-    for trainer, kind in itertools.product(trainers.__all__, KINDS):
+    for trainer, kind in itertools.product(U_NETS, KINDS):
         network, image = example(trainer, kind)
         parallel = torch.nn.parallel.DistributedDataParallel(network)
         before = copy.deepcopy(list(network.parameters()))

@@ -21,7 +21,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.engine.loader import seed_generators
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
 from nnunet_mmmsca.training.stopping import StopRequest
-from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer, StockTrainer
+from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer, MMSCATrainer_paper, StockTrainer
 
 both_loops = pytest.mark.parametrize("kind", [StockTrainer, MMSCATrainer])
 
@@ -67,18 +67,19 @@ def test_a_seed_fixes_the_weights_and_without_one_runs_differ(make_trainer):
     assert not same_weights(trained(), trained())
 
 
-@pytest.mark.parametrize(("step", "count"), [("train_step", 6), ("validation_step", 1)])
-def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(make_trainer, step, count):
-    unbroken = make_trainer(MMSCATrainer, seed=3)
+@pytest.mark.parametrize(
+    ("kind", "step", "count"),
+    [(MMSCATrainer, "train_step", 6), (MMSCATrainer, "validation_step", 1), (MMSCATrainer_paper, "train_step", 6)],
+)
+def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(make_trainer, kind, step, count):
+    unbroken = make_trainer(kind, seed=3)
     unbroken.run_training()
     expected = load(unbroken, "final")
     Path(unbroken.output_folder).rename(unbroken.output_folder + "_unbroken")
-    stopped = after_steps(
-        make_trainer(MMSCATrainer, seed=3), count, lambda _: signal.raise_signal(signal.SIGTERM), step=step
-    )
+    stopped = after_steps(make_trainer(kind, seed=3), count, lambda _: signal.raise_signal(signal.SIGTERM), step=step)
     with pytest.raises(SystemExit, match="143"):
         stopped.run_training()
-    final = load(resume(make_trainer(MMSCATrainer)), "final")  # The checkpoint has the seed.
+    final = load(resume(make_trainer(kind)), "final")  # The checkpoint has the seed.
     assert same_weights(final, expected)
     for key in ("train_losses", "val_losses", "lrs"):
         assert final["logging"][key] == expected["logging"][key]

@@ -72,7 +72,7 @@ class UNetPlan:
 
 
 def _cannot_serve(reason: str) -> MMSCAError:
-    return MMSCAError(f"MM-MSCA-AF cannot be built from these plans: {reason}.")
+    return MMSCAError(f"The network cannot be built from these plans: {reason}.")
 
 
 def _depth_key(network_class: str) -> str:

@@ -6,6 +6,9 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import nn
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training import trainers
@@ -18,3 +21,12 @@ def find_trainer(name: str) -> Any:
             return recursive_find_trainer_class_by_name(name)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise MMSCAError(f"nnU-Net finds no trainer {name!r}. Ours are {', '.join(trainers.__all__)}.") from error
+
+
+def build_network(
+    trainer: str, plans: PlansManager, configuration: ConfigurationManager, dataset: dict[str, Any]
+) -> nn.Module:
+    """As nnU-Net's predictor does: without deep supervision."""
+    channels = determine_num_input_channels(plans, configuration, dataset)
+    heads = plans.get_label_manager(dataset).num_segmentation_heads
+    return find_trainer(trainer).build_network_architecture(plans, configuration, channels, heads, False)

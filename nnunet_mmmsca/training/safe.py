@@ -5,7 +5,7 @@ import math
 import multiprocessing
 import signal
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ import torch
 from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.checkpoints import KEPT, random_state, restore_random_state, write_checkpoint
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
+from nnunet_mmmsca.training.settings import Settings, no_settings_in
 from nnunet_mmmsca.training.stopping import StopRequest
 
 RESUME_KEY = "mmsca_resume"
@@ -41,10 +43,25 @@ class SafeTrainer(nnUNetTrainer):
     ) -> None:
         super().__init__(plans, configuration, fold, dataset_json, device)
         follow_planned_schedule(self)
+        self.settings = self.settings_in(self.configuration_manager.configuration)
         self._resumed: dict[str, Any] | None = None  # What the loaded checkpoint holds under RESUME_KEY.
         self._losses: list[Any] = []  # Of the steps taken in the current epoch. They may still be on the device.
         self._last_loss: Any = 0.0
         self._saved_at = time.monotonic()
+
+    @classmethod
+    def settings_in(cls, configuration: Mapping[str, Any]) -> Settings:
+        return no_settings_in(configuration, trainer=cls.__name__)
+
+    @property
+    def finished(self) -> bool:
+        return self.current_epoch >= self.num_epochs
+
+    @property
+    def plain_network(self) -> Any:
+        """Without the wrappers of DDP and the compiler."""
+        network = self.network.module if isinstance(self.network, DistributedDataParallel) else self.network
+        return getattr(network, "_orig_mod", network)
 
     def run_training(self) -> None:
         self._refuse_to_overwrite()
@@ -55,7 +72,7 @@ class SafeTrainer(nnUNetTrainer):
                 self.on_train_start()
                 if self._resumed and self.local_rank == 0:
                     restore_random_state(self._resumed["random"], self.device)
-                while self.current_epoch < self.num_epochs:
+                while not self.finished:
                     self._run_epoch(stop)
                 self.on_train_end()
                 self._exit_if(stop.agreed())
@@ -79,7 +96,7 @@ class SafeTrainer(nnUNetTrainer):
         final = Path(self.output_folder, "checkpoint_final.pth")
         if self.is_ddp:
             distributed.barrier()  # Every rank has loaded it.
-        if self.current_epoch < self.num_epochs and self._writes_checkpoints and final.exists():
+        if not self.finished and self._writes_checkpoints and final.exists():
             (final.parent / "validation" / "summary.json").unlink(missing_ok=True)
             final.replace(final.with_name("checkpoint_latest.pth"))
 
@@ -148,9 +165,8 @@ class SafeTrainer(nnUNetTrainer):
         """nnU-Net's own entries, which its commands read, and one of ours."""
         if not self._writes_checkpoints:
             return
-        network = self.network.module if self.is_ddp else self.network
         checkpoint = {
-            "network_weights": getattr(network, "_orig_mod", network).state_dict(),
+            "network_weights": self.plain_network.state_dict(),
             "optimizer_state": self.optimizer.state_dict(),
             "grad_scaler_state": self.grad_scaler and self.grad_scaler.state_dict(),
             "logging": {key: values[:finished_epochs] for key, values in self.logger.get_checkpoint().items()},

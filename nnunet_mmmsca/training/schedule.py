@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from nnunet_mmmsca.errors import MMSCAError
@@ -26,6 +26,11 @@ class Schedule:
     def from_configuration(cls, configuration: Mapping[str, Any]) -> Schedule:
         return cls(**{each.name: configuration[each.name] for each in fields(cls) if each.name in configuration})
 
+    def for_trainer(self, trainer: Any) -> Schedule:
+        """A trainer with `most_epochs` takes about as many steps, in longer epochs."""
+        epochs = min(self.num_epochs, getattr(trainer, "most_epochs", self.num_epochs))
+        return replace(self, num_epochs=epochs, num_iterations_per_epoch=round(self.steps / epochs))
+
     @property
     def steps(self) -> int:
         return self.num_epochs * self.num_iterations_per_epoch
@@ -33,7 +38,7 @@ class Schedule:
 
 def follow_planned_schedule(trainer: Any) -> None:
     """Give any nnU-Net trainer the schedule in its configuration. Call this before it is initialised."""
-    schedule = Schedule.from_configuration(trainer.configuration_manager.configuration)
+    schedule = Schedule.from_configuration(trainer.configuration_manager.configuration).for_trainer(trainer)
     for name, value in vars(schedule).items():
         setattr(trainer, name, value)
 

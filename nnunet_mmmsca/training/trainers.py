@@ -5,16 +5,32 @@ from torch import nn
 
 from nnunet_mmmsca.network.plan import UNetPlan
 from nnunet_mmmsca.network.unet import MMSCAUNet
-from nnunet_mmmsca.training.engine.trainer import EngineTrainer
+from nnunet_mmmsca.training.judged import JudgedTrainer
+from nnunet_mmmsca.training.paper import MMSCATrainer_paper
+from nnunet_mmmsca.training.rivals import (
+    AttentionUNetTrainer,
+    HCATrainer,
+    SegNetTrainer,
+    SwinUNETRTrainer,
+    TransBTSTrainer,
+    UNetPlusPlusTrainer,
+)
 from nnunet_mmmsca.training.safe import SafeTrainer
 
 __all__ = [
+    "AttentionUNetTrainer",
     "FastUNetTrainer",
+    "HCATrainer",
     "MMSCATrainer",
     "MMSCATrainer_noGAF",
     "MMSCATrainer_noMSCA",
     "MMSCATrainer_noMSCA_noGAF",
+    "MMSCATrainer_paper",
+    "SegNetTrainer",
     "StockTrainer",
+    "SwinUNETRTrainer",
+    "TransBTSTrainer",
+    "UNetPlusPlusTrainer",
 ]
 
 
@@ -22,11 +38,11 @@ class StockTrainer(SafeTrainer):
     """The baseline: `nnUNetTrainer`, except that it reads its schedule from the plans and saves safely."""
 
 
-class FastUNetTrainer(EngineTrainer):
+class FastUNetTrainer(JudgedTrainer):
     """nnU-Net's own network on our engine: the control that separates architecture from engine."""
 
 
-class MMSCATrainer(EngineTrainer):
+class MMSCATrainer(JudgedTrainer):
     """The paper's network with nnU-Net's own recipe."""
 
     msca = True

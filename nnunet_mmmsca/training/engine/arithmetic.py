@@ -1,27 +1,17 @@
 """The precision and the memory layout that are fastest on a device, and whether it can compile."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import torch
-from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import Tensor, nn
 
 from nnunet_mmmsca.training.engine.layers import channels_last
 
 
-def autocast(device: torch.device, configuration: ConfigurationManager) -> torch.autocast:
-    """float16 on CUDA, as in nnU-Net, and bfloat16 on a CPU where that is fast and right."""
-    enabled = device.type == "cuda" or (device.type == "cpu" and suits_bfloat16(configuration))
-    return torch.autocast(device.type, enabled=enabled)
-
-
-def suits_bfloat16(configuration: ConfigurationManager) -> bool:
-    """In torch 2.14, oneDNN's bfloat16 convolution returns wrong weight gradients for a map that is 2 voxels deep."""
-    strides = zip(*configuration.pool_op_kernel_sizes, strict=True)
-    smallest = min(size // math.prod(each) for size, each in zip(configuration.patch_size, strides, strict=True))
-    return smallest > 2 and has_bfloat16()
+def autocast(device: torch.device) -> torch.autocast:
+    """float16 on CUDA, as in nnU-Net, and bfloat16 on a CPU where that is fast."""
+    return torch.autocast(device.type, enabled=device.type == "cuda" or (device.type == "cpu" and has_bfloat16()))
 
 
 def has_bfloat16() -> bool:

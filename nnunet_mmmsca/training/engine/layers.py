@@ -26,8 +26,8 @@ class _LayoutKeepingNorm(nn.modules.instancenorm._InstanceNorm):
     def _fusable(self, features: Tensor) -> Tensor:
         exact, shape = features.float(), (-1, *[1] * (features.ndim - 2))
         variance, mean = torch.var_mean(exact, tuple(range(2, features.ndim)), correction=0, keepdim=True)
-        scale = self.weight.view(shape) * (variance + self.eps).rsqrt()
-        return ((exact - mean) * scale + self.bias.view(shape)).to(features.dtype)
+        weight, bias = (self.weight.view(shape), self.bias.view(shape)) if self.affine else (1, 0)
+        return ((exact - mean) * (weight * (variance + self.eps).rsqrt()) + bias).to(features.dtype)
 
 
 class _InstanceNorm2d(_LayoutKeepingNorm, nn.InstanceNorm2d):
@@ -38,7 +38,31 @@ class _InstanceNorm3d(_LayoutKeepingNorm, nn.InstanceNorm3d):
     pass
 
 
-class _OneDNNConv3d(nn.Conv3d):
+class _ThinInFloat32(nn.modules.conv._ConvNd):
+    """In torch 2.14, oneDNN's bfloat16 convolution returns wrong weight gradients for a map that is 2 voxels deep."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        strides = [1] * len(self.stride) if self.transposed else self.stride
+        thin = any(size <= 2 * stride for size, stride in zip(features.shape[2:], strides, strict=True))
+        if not (thin and torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")):
+            return super().forward(features)
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(features.float()).bfloat16()
+
+
+class _Conv2d(_ThinInFloat32, nn.Conv2d):
+    pass
+
+
+class _ConvTranspose2d(_ThinInFloat32, nn.ConvTranspose2d):  # type: ignore[misc]
+    pass
+
+
+class _ConvTranspose3d(_ThinInFloat32, nn.ConvTranspose3d):  # type: ignore[misc]
+    pass
+
+
+class _Conv3d(_ThinInFloat32, nn.Conv3d):
     """For one small float32 patch, as in the sliding window, torch would pick a much slower kernel than oneDNN."""
 
     def forward(self, features: Tensor) -> Tensor:
@@ -51,9 +75,10 @@ class _OneDNNConv3d(nn.Conv3d):
 def use_faster_layers(network: nn.Module, device: torch.device) -> None:
     """Changes only the classes of layers, so that names and weights stay those of the planned network."""
     norms: dict[type, type[nn.Module]] = {nn.InstanceNorm2d: _InstanceNorm2d, nn.InstanceNorm3d: _InstanceNorm3d}
+    convs: dict[type, type[nn.Module]] = {kind.__bases__[1]: kind for kind in _ThinInFloat32.__subclasses__()}
     onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
     for layer in network.modules():
-        if type(layer) in norms and layer.affine and not layer.track_running_stats:
+        if type(layer) in norms and not layer.track_running_stats:
             layer.__class__ = norms[type(layer)]
-        elif onednn and type(layer) is nn.Conv3d and layer.padding_mode == "zeros":
-            layer.__class__ = _OneDNNConv3d
+        elif onednn and type(layer) in convs and layer.padding_mode == "zeros":
+            layer.__class__ = convs[type(layer)]

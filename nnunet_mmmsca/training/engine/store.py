@@ -1,11 +1,13 @@
 """Preprocessed cases: kept decoded while the budget lasts, and otherwise read a box at a time."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from torch import Tensor
 
 from nnunet_mmmsca.training.engine.memory import has_room
@@ -27,7 +29,10 @@ class CaseStore:
     Cases are drawn uniformly, so keeping the first that fit is as good as any eviction rule.
     """
 
-    def __init__(self, dataset: Any, *, budget: int, dtype: torch.dtype, pinned: bool) -> None:
+    def __init__(
+        self, dataset: Any, *, budget: int, dtype: torch.dtype, pinned: bool, oversampled: Sequence[int] = ()
+    ) -> None:
+        self._oversampled = list(oversampled)
         self._dataset, self._budget, self._dtype, self._pinned = dataset, budget, dtype, pinned
         self._outlines: dict[str, Outline] = {}
         self._cache: dict[str, tuple[Tensor, Tensor]] = {}
@@ -37,9 +42,13 @@ class CaseStore:
 
     def outline(self, case: str) -> Outline:
         if case not in self._outlines:
-            image, _, _, properties = self._dataset.load_case(case)
+            image, labels, _, properties = self._dataset.load_case(case)
+            found = properties["class_locations"]
+            if self._oversampled:
+                own = DefaultPreprocessor._sample_foreground_locations(labels[:], self._oversampled)
+                found = own if any(map(len, own.values())) else found
             index = np.int16 if max(image.shape) < 2**14 else np.int64
-            locations = {key: np.asarray(voxels, index) for key, voxels in properties["class_locations"].items()}
+            locations = {key: np.asarray(voxels, index) for key, voxels in found.items()}
             self._outlines[case] = Outline(tuple(image.shape[1:]), locations)
         return self._outlines[case]
 

@@ -1,21 +1,28 @@
 """The trainer under all of ours but `StockTrainer`."""
 
+import math
 import secrets
 import time
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import torch
+from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.logging.nnunet_logger import LocalLogger
+from nnunetv2.training.lr_scheduler.polylr import PolyLRScheduler
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed, nn
 
+from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.engine import arithmetic, memory
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
 from nnunet_mmmsca.training.engine.loader import BatchMaker, seed_generators, stream_batches
+from nnunet_mmmsca.training.engine.optimisers import fuse, make_adam
 from nnunet_mmmsca.training.engine.store import CaseStore
 from nnunet_mmmsca.training.safe import Batch, SafeTrainer
 from nnunet_mmmsca.training.schedule import planned_seed
+from nnunet_mmmsca.training.settings import Settings
 
 MAX_GRADIENT_NORM = 12  # As in nnUNetTrainer.train_step.
 SECONDS_BETWEEN_PLOTS = 60
@@ -24,17 +31,24 @@ SECONDS_BETWEEN_PLOTS = 60
 class EngineTrainer(SafeTrainer):
     """nnU-Net's recipe with patches made on the training device, and a step that never waits for it."""
 
+    defaults = Settings()
+
     def initialize(self) -> None:
+        if self.settings.set_aside and (reason := self._why_stock_loader()):
+            raise MMSCAError(f"Setting patients aside needs the engine's loader, which does not cover {reason}.")
         planned = planned_seed(self.configuration_manager.configuration)
         self._fresh_seed = secrets.randbits(63) if planned is None else planned
         seed_generators(*self._seed_key(0))
         if self.device.type == "cpu":
-            halved = arithmetic.suits_bfloat16(self.configuration_manager)
-            memory.keep_freed_memory(self.configuration_manager, bytes_per_value=2 if halved else 4)
+            memory.keep_freed_memory(self.configuration_manager, bytes_per_value=2 if arithmetic.has_bfloat16() else 4)
         self.logger.local_logger = _RarelyPlottingLogger()
-        self._compiled = self._can_compile()
+        self._compiled, self._steps = self._can_compile(), 0
         super().initialize()
         use_faster_layers(self.network, self.device)
+
+    @classmethod
+    def settings_in(cls, configuration: Mapping[str, Any]) -> Settings:
+        return Settings.from_configuration(configuration).over(cls.defaults)
 
     @property
     def seed(self) -> int:
@@ -44,7 +58,12 @@ class EngineTrainer(SafeTrainer):
         return self.seed, 0 if self.fold == "all" else self.fold + 1, self.local_rank, stream
 
     def resume_state(self) -> dict[str, Any]:
-        return super().resume_state() | {"seed": self.seed}
+        pending = [each.grad for each in self.network.parameters()] if self._steps % self._steps_per_update else []
+        return super().resume_state() | {"seed": self.seed, "gradients": pending}
+
+    @property
+    def _steps_per_update(self) -> int:
+        return math.ceil((self.settings.patches_per_update or 1) / self.configuration_manager.batch_size)
 
     def _can_compile(self) -> bool:
         if not super()._do_i_compile():
@@ -56,11 +75,18 @@ class EngineTrainer(SafeTrainer):
     def _do_i_compile(self) -> bool:
         return self._compiled
 
+    def planned_loss(self) -> nn.Module:
+        return super()._build_loss()
+
     def _build_loss(self) -> Any:
-        loss = arithmetic.Float32Loss(super()._build_loss())
+        loss = arithmetic.Float32Loss(self.planned_loss())
         return torch.compile(loss) if self._compiled else loss
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Any]:
+        self.initial_lr: float = self.settings.initial_lr or self.initial_lr
+        if (kind := self.settings.optimizer or "sgd") != "sgd":
+            adam = make_adam(kind, self.network.parameters(), rate=self.initial_lr, decay=self.weight_decay)
+            return adam, PolyLRScheduler(adam, self.initial_lr, self.num_epochs)
         optimiser, scheduler = super().configure_optimizers()
         fuse(optimiser)
         return optimiser, scheduler
@@ -69,21 +95,36 @@ class EngineTrainer(SafeTrainer):
         super().load_checkpoint(filename)
         if isinstance(self.optimizer, torch.optim.SGD):  # The checkpoint brings its own optimiser options.
             fuse(self.optimizer)
+        self._steps = self.current_epoch * self.num_iterations_per_epoch + len(self._losses)
+        for parameter, gradient in zip(
+            self.network.parameters(), (self._resumed or {}).get("gradients", ()), strict=False
+        ):
+            parameter.grad = None if gradient is None else gradient.to(self.device)
 
     def get_dataloaders(self) -> tuple[Any, Any]:
         if reason := self._why_stock_loader():
             self.print_to_log_file(f"Using nnU-Net's own data loader: the engine's does not cover {reason}.")
             return super().get_dataloaders()
         store = self._case_store()
-        starts = (
-            self.current_epoch * self.num_iterations_per_epoch + len(self._losses),
-            self.current_epoch * self.num_val_iterations_per_epoch,
-        )
+        self._makers = [BatchMaker(stock, store, self.device) for stock in self.stock_loaders()]
+        starts = (self._steps, self.current_epoch * self.num_val_iterations_per_epoch)
         train, validation = (
-            stream_batches(BatchMaker(stock, store, self.device), seed=self._seed_key(stream), start=start)
-            for stream, stock, start in zip((1, 2), self.stock_loaders(), starts, strict=True)
+            stream_batches(maker, seed=self._seed_key(stream), start=start)
+            for stream, maker, start in zip((1, 2), self._makers, starts, strict=True)
         )
         return train, validation
+
+    def fixed_batches(self, *, training: bool) -> Generator[Batch, None, None]:
+        """The same in every run of this fold."""
+        return stream_batches(self._makers[0 if training else 1], seed=(0,), start=0)
+
+    def adapt_transforms(self, pipeline: ComposeTransforms) -> ComposeTransforms:
+        """A subclass may leave out or change some of nnU-Net's."""
+        return pipeline
+
+    def oversampled_labels(self) -> Sequence[int]:
+        """Those to centre foreground patches on, if not what nnU-Net's preprocessing chose."""
+        return ()
 
     def _why_stock_loader(self) -> str | None:
         hooks = ("get_training_transforms", "get_validation_transforms")
@@ -119,7 +160,7 @@ class EngineTrainer(SafeTrainer):
                 labels,
                 self.oversample_foreground_percent,
                 probabilistic_oversampling=self.probabilistic_oversampling,
-                transforms=pipeline,
+                transforms=self.adapt_transforms(pipeline),
             )
             for cases, box, pipeline in zip(
                 self.get_tr_and_val_datasets(), (initial_patch, patch), pipelines, strict=True
@@ -134,24 +175,28 @@ class EngineTrainer(SafeTrainer):
         )
         unbounded = "NoNormalization" in self.configuration_manager.normalization_schemes  # float16 ends at 65,504.
         cases = self.dataset_class(self.preprocessed_dataset_folder)
-        return CaseStore(cases, budget=budget, dtype=torch.float32 if unbounded else torch.float16, pinned=not on_cpu)
+        dtype = torch.float32 if unbounded else torch.float16
+        return CaseStore(cases, budget=budget, dtype=dtype, pinned=not on_cpu, oversampled=self.oversampled_labels())
 
     def train_step(self, batch: Batch) -> dict[str, torch.Tensor]:
         """The loss stays on the device, and is read at the end of the epoch."""
         batch = self._prepared(batch)
-        self.optimizer.zero_grad(set_to_none=True)
-        with arithmetic.autocast(self.device, self.configuration_manager):
+        if self._steps % self._steps_per_update == 0:
+            self.optimizer.zero_grad(set_to_none=True)
+        with arithmetic.autocast(self.device):
             loss = self.loss(self.network(batch["data"]), batch["target"])
         scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
-        scaler.scale(loss).backward()
-        scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.network.parameters(), MAX_GRADIENT_NORM)
-        scaler.step(self.optimizer)
-        scaler.update()
+        scaler.scale(loss / self._steps_per_update).backward()
+        self._steps += 1
+        if self._steps % self._steps_per_update == 0:
+            scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.network.parameters(), MAX_GRADIENT_NORM)
+            scaler.step(self.optimizer)
+            scaler.update()
         return {"loss": loss.detach()}
 
     def validation_step(self, batch: Batch) -> dict[str, Any]:
-        with arithmetic.autocast(self.device, self.configuration_manager):
+        with arithmetic.autocast(self.device):
             return super().validation_step(self._prepared(batch))
 
     def _prepared(self, batch: Batch) -> Batch:
@@ -166,7 +211,7 @@ class EngineTrainer(SafeTrainer):
         with (
             self.network.register_forward_pre_hook(lambda _, x: arithmetic.in_fastest_layout(x[0], compiled=False)),
             self.network.register_forward_hook(lambda _, __, logits: logits.float()),
-            arithmetic.autocast(self.device, self.configuration_manager),
+            arithmetic.autocast(self.device),
         ):
             return super().perform_actual_validation(save_probabilities)
 
@@ -175,6 +220,7 @@ class EngineTrainer(SafeTrainer):
         if self.local_rank == 0:
             self.logger.plot_progress_png(self.output_folder)
         super().on_train_end()
+        self._makers = []  # They hold the cache.
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
@@ -188,19 +234,6 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
         "data": move(batch["data"]),
         "target": list(map(move, target)) if isinstance(target, list) else move(target),
     }
-
-
-def fuse(optimiser: torch.optim.SGD) -> None:
-    """One kernel for all parameters, which also skips a float16 overflow without asking the host.
-
-    If that happens in the very first step, torch leaves the momentum uninitialised. So it starts at zero.
-    """
-    vars(optimiser)["_step_supports_amp_scaling"] = True
-    for group in optimiser.param_groups:
-        group["fused"] = True
-        for parameter in group["params"]:
-            if optimiser.state[parameter].get("momentum_buffer") is None:
-                optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 class _RarelyPlottingLogger(LocalLogger):

@@ -1,0 +1,26 @@
+"""Which trainers take part in which of the paper's experiments. Only names, so that torch is not needed."""
+
+from collections.abc import Sequence
+
+CONTROL, FULL = "FastUNetTrainer", "MMSCATrainer"
+ABLATION = {
+    CONTROL: "none",
+    "MMSCATrainer_noMSCA_noGAF": "stems",
+    "MMSCATrainer_noMSCA": "stems, GAF",
+    "MMSCATrainer_noGAF": "stems, MSCA",
+    FULL: "stems, MSCA, GAF",
+}
+RIVALS = (
+    "UNetPlusPlusTrainer",
+    "AttentionUNetTrainer",
+    "SegNetTrainer",
+    "HCATrainer",
+    "SwinUNETRTrainer",
+    "TransBTSTrainer",
+)
+SETS = {"ablation": tuple(ABLATION), "rivals": ("StockTrainer", FULL, "MMSCATrainer_paper", CONTROL, *RIVALS)}
+
+
+def expand_sets(names: Sequence[str]) -> list[str]:
+    """A trainer that is in several of the sets is trained once."""
+    return list(dict.fromkeys(trainer for name in names for trainer in SETS.get(name, [name])))
