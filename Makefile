@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict
+.PHONY: install demo test lint gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
 
 install: $(INSTALLED)
 
@@ -34,6 +34,9 @@ gpu-bench-train-4-cores: gpu
 
 gpu-bench-predict: gpu
 	$(BIN)/mmsca bench predict -device cuda -f 0 1 2 3 4 --cases 10
+
+gpu-bench-models: gpu
+	$(BIN)/mmsca bench models -device cuda
 
 gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA GPU.')"

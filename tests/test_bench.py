@@ -14,7 +14,7 @@ def test_bench_train_prints_ratios_and_leaves_the_users_folders_alone(mmsca, tmp
     for name in FOLDERS:
         monkeypatch.setenv(name, str(tmp_path / name))
     before = snapshot(tmp_path)
-    assert "configuration 3d_fullres is preprocessed" in mmsca("bench", "train", "-d", 1, fails=True)
+    assert "no configuration '3d_fullres'" in mmsca("bench", "train", "-d", 1, fails=True)
     output = mmsca("bench", "train", "-d", 1, "-c", "3d", "-device", "cpu", "--seconds", 0)
     rows = re.findall(r"\| ([\d.]+) \| ([\d.]+) \(([\d.]+)×\) \|", output.replace(",", ""))
     assert len(rows) == 3

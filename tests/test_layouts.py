@@ -85,6 +85,19 @@ def a_tar_and_a_compressed_one(source):
 
 
 @form
+def a_tar_within_a_zip(source):
+    shutil.make_archive(source / "Training_Data", "tar", source, CASES[0])
+    shutil.rmtree(source / CASES[0])
+    return [shutil.make_archive(source.parent / "kaggle", "zip", source)]
+
+
+@form
+def a_processed_set_beside_the_originals(source):
+    for path in files(source):
+        shutil.copy(path, path.with_name("{}_n4_{}.nii.gz".format(*parts(path))))
+
+
+@form
 def flat(source):
     for path in files(source):
         move(path, source / path.name)
@@ -105,7 +118,7 @@ def a_folder_for_each_sequence_without_suffixes(source):
 @form
 def bare_names(source):
     for path in files(source):
-        path.rename(path.with_name(parts(path)[1].replace("t1ce", "t1c") + ".nii.gz"))
+        path.rename(path.with_name(parts(path)[1].replace("t1ce", "t1c").replace("flair", "T2_FLAIR") + ".nii.gz"))
 
 
 @form
@@ -245,7 +258,23 @@ def test_a_hospitals_own_names_need_their_labels_stated(convert, source, tmp_pat
     pooled = convert(source / CASES[1], tmp_path / "own", *flags)
     assert_converted(pooled, "Müller 1", case)
     assert_converted(pooled, CASES[1], source / CASES[1])
+    assert "once for each" in convert(source / CASES[1], tmp_path / "own", *flags[2:], fails=True)
+    (tmp_path / "own/Müller 2").mkdir()
+    assert "Müller 2 has no scan" in convert(tmp_path / "own", *flags[2:], fails=True)
     assert "'1=tumour'" in convert(tmp_path / "own", "--label-map", "1=tumour", fails=True)
+
+
+def test_a_download_beside_its_converted_copy_keeps_its_labels(convert, source):
+    copy = shutil.copytree(convert(source), source.parent / "copy")
+    for sources in ((source, copy), (copy, source)):
+        assert_converted(convert(*sources), CASES[0], source / CASES[0])
+
+
+def test_a_declared_tissue_that_brats_lacks_is_not_erased(convert, source):
+    copy = shutil.copytree(convert(source, "--labels", "classes"), source.parent / "copy")
+    described = json.loads((copy / "dataset.json").read_text())
+    (copy / "dataset.json").write_text(json.dumps(described | {"labels": described["labels"] | {"cyst": 4}}))
+    assert "--label-map" in convert(copy, fails=True)
 
 
 @pytest.mark.parametrize(

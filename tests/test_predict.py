@@ -80,7 +80,10 @@ def dice(first, second):
     return 2 * (first & second).sum() / (first.sum() + second.sum())
 
 
-@pytest.mark.parametrize(("trainer", "reader"), [("MMSCATrainer", None), ("StockTrainer", "SimpleITKIO")])
+@pytest.mark.parametrize(
+    ("trainer", "reader"),
+    [("MMSCATrainer", None), ("StockTrainer", "SimpleITKIO"), ("StockTrainer", "SimpleITKIOWithReorient")],
+)
 def test_tiles_give_the_stock_commands_mask_with_folds_and_mirroring(
     mmsca, copy_model, case, tmp_path, trainer, reader
 ):
@@ -234,9 +237,38 @@ def test_a_corrected_mask_is_kept_and_the_table_covers_earlier_runs(predict, cas
     image = nibabel.load(mask)
     nibabel.save(nibabel.Nifti1Image(corrected := voxels(mask)[::-1], image.affine, image.header), mask)
     predict(case, "--tiles")
-    assert np.array_equal(voxels(mask.parent / f"replaced/{CASE}.1.nii.gz"), corrected)
+    assert np.array_equal(voxels(mask.parent / f"replaced/1/{CASE}.nii.gz"), corrected)
     predict(write_phantom(case.parent, OTHER, seed=101))
     assert pd.read_csv(mask.parent / "volumes.csv")["case"].tolist() == [CASE, OTHER]
+
+
+def test_patients_whose_files_have_the_same_names_do_not_replace_each_other(predict, case, tmp_path):
+    flags = [
+        [
+            part
+            for name in SUFFIXES
+            for part in (f"--{name}", move(each / f"{each.name}_{name}.nii.gz", each / f"anat/{name}.nii.gz"))
+        ]
+        for each in (case, write_phantom(case.parent, OTHER, seed=101))
+    ]
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/volumes.csv").write_text("my own")
+    predict(*flags[0])
+    assert "--name" in predict(*flags[1], fails=True)
+    assert pd.read_csv(predict(*flags[1], "--name", "second") / "volumes.csv")["case"].tolist() == ["anat", "second"]
+    assert (tmp_path / "out/replaced/1/volumes.csv").read_text() == "my own"
+
+
+def test_predictions_within_a_download_are_not_taken_for_its_labels(predict, convert, case):
+    (write_phantom(case.parent / "validation", OTHER, seed=101) / f"{OTHER}_seg.nii.gz").unlink()
+    for _ in range(2):
+        predict(case.parent, to="in/masks")
+    assert [path.name for path in (convert(case.parent) / "labelsTr").iterdir()] == [f"{CASE}.nii.gz"]
+
+
+def test_one_fold_may_be_given_as_a_number(model):
+    add_fold(model, 1)
+    assert [len(Segmenter(model, folds=folds).models[0].networks) for folds in (0, None)] == [1, 2]
 
 
 def test_inputs_are_never_overwritten(predict, case, tmp_path):

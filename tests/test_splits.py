@@ -82,7 +82,9 @@ def test_a_shared_sequence_a_later_prefix_or_a_patient_column_joins_two_cases(co
         [f.name, "same" * (i > 3), *(f"{f.name}/{f.name}_{s}.nii.gz" for s in suffixes)] for i, f in enumerate(folders)
     ]
     (tmp_path / "in/cases.csv").write_text("\n".join(map(",".join, [["case", "patient", *suffixes], *rows])))
-    folds = [set(split["val"]) for split in read(convert(tmp_path / "in/cases.csv"))]
+    dataset = convert(tmp_path / "in", tmp_path / "in/cases.csv")
+    folds = [set(split["val"]) for split in read(dataset)]
+    assert read(convert(dataset)) == read(dataset)
     assert len(folds) == 3 and all({folders[i].name, folders[i + 1].name} in folds for i in (0, 2, 4))
 
 
@@ -96,6 +98,7 @@ def test_a_test_fraction_and_the_papers_split_hold_out_whole_patients(convert, t
     )
     assert not set(map(patient_of, held_out)) & set(map(patient_of, rest))
     assert all(sorted(split["train"] + split["val"]) == rest for split in read(dataset))
+    assert cases_in(convert(dataset)) == rest
     (split,) = read(dataset := convert(tmp_path / "in", "--splits", "paper"))
     assert [len(set(map(patient_of, side))) for side in (*split.values(), cases_in(dataset, "labelsTs"))] == [7, 2, 1]
     assert "none to train on" in convert(tmp_path / "in", "--test-fraction", 0.99, fails=True)

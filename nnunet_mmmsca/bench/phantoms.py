@@ -1,21 +1,46 @@
 """The data and the plan that a benchmark uses when it is given none."""
 
 import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
 
 from nnunet_mmmsca.brats.editions import BRATS_SHAPE
 from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.brats.splits import FOLDS
+from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.study import prepare
+from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import Workspace
+from nnunet_mmmsca.training.lookup import build_network
 
 log = logging.getLogger(__name__)
 
 
-def plan_on_phantoms(workspace: Workspace, options: StudyOptions) -> prepare.Experiment:
+def plan_on_phantoms(workspace: Workspace, options: StudyOptions) -> Experiment:
     """The workspace must be claimed."""
     log.info("Generating %d cases of BraTS size.", FOLDS)
     write_phantoms(workspace.root / "phantoms", count=FOLDS, shape=BRATS_SHAPE)
     prepare.convert_once(workspace, [read_source(workspace.root / "phantoms")], options)
     return prepare.plan_once(workspace, options)
+
+
+def write_untrained(workspace: Workspace, experiment: Experiment, trainer: str, folds: Sequence[str]) -> Path:
+    """A model folder. The time that a network takes does not depend on its weights."""
+    plans, dataset = experiment.plans, read_json(workspace.raw / "dataset.json")
+    model = workspace.root / f"{trainer}__{plans.plans_name}__{experiment.name}"
+    for fold in folds:
+        (model / f"fold_{fold}").mkdir(parents=True, exist_ok=True)
+        checkpoint = {
+            "network_weights": build_network(trainer, plans, experiment.configuration, dataset).state_dict(),
+            "init_args": {"configuration": experiment.name},
+            "trainer_name": trainer,
+            "inference_allowed_mirroring_axes": (0, 1, 2),
+        }
+        torch.save(checkpoint, model / f"fold_{fold}" / "checkpoint_final.pth")
+    write_json(model / "plans.json", plans.plans)
+    write_json(model / "dataset.json", dataset)
+    return model

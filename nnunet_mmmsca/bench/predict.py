@@ -15,21 +15,17 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import torch
-from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_mmmsca.bench.machine import describe_device, describe_machine
-from nnunet_mmmsca.bench.phantoms import plan_on_phantoms
+from nnunet_mmmsca.bench.phantoms import plan_on_phantoms, write_untrained
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Volume, compress
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.inference.segmenter import Segmenter
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, NNUNET_FOLDERS, Workspace
-from nnunet_mmmsca.training.lookup import find_trainer
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +56,8 @@ def bench_predict(
         scratch = Workspace(Path(folder))
         if source is None or model is None:
             with scratch.claimed():
-                plan_on_phantoms(scratch, StudyOptions())
-        used = model or _untrained(scratch, trainer, folds)
+                experiment = plan_on_phantoms(scratch, StudyOptions())
+        used = model or write_untrained(scratch, experiment, trainer, folds)
         segmenter = Segmenter(used, folds=folds, device="cpu", tiles=True)  # Refuses what the peer must not load.
         counts, loaded = sorted({1, 1 + cases}), segmenter.models[0]
         shape = _write_inputs(segmenter, source or scratch.root / "phantoms", scratch.root, counts)
@@ -80,31 +76,6 @@ def bench_predict(
             f"Before post-processing, {agreement:.1%} of the voxels that either command labels get the same label.",
         ]
     )
-
-
-def _untrained(scratch: Workspace, trainer: str, folds: Sequence[str]) -> Path:
-    """The time that a network takes does not depend on its weights."""
-    plans, dataset = (
-        PlansManager(str(scratch.preprocessed / "nnUNetPlans.json")),
-        read_json(scratch.raw / "dataset.json"),
-    )
-    model, heads = (
-        scratch.root / f"{trainer}__nnUNetPlans__3d_fullres",
-        plans.get_label_manager(dataset).num_segmentation_heads,
-    )
-    build, configuration = find_trainer(trainer).build_network_architecture, plans.get_configuration("3d_fullres")
-    for fold in folds:
-        (model / f"fold_{fold}").mkdir(parents=True, exist_ok=True)
-        checkpoint = {
-            "network_weights": build(plans, configuration, len(dataset["channel_names"]), heads, False).state_dict(),
-            "init_args": {"configuration": "3d_fullres"},
-            "trainer_name": trainer,
-            "inference_allowed_mirroring_axes": (0, 1, 2),
-        }
-        torch.save(checkpoint, model / f"fold_{fold}" / "checkpoint_final.pth")
-    write_json(model / "plans.json", plans.plans)
-    write_json(model / "dataset.json", dataset)
-    return model
 
 
 def _write_inputs(segmenter: Segmenter, source: Path, root: Path, counts: Sequence[int]) -> tuple[int, ...]:

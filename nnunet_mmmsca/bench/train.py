@@ -10,9 +10,6 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from nnunetv2.paths import nnUNet_preprocessed
-from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-
 from nnunet_mmmsca.bench.machine import describe_device, describe_machine
 from nnunet_mmmsca.bench.phantoms import plan_on_phantoms
 from nnunet_mmmsca.bench.train_worker import Job, Timing
@@ -22,6 +19,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.parallel import usable_cores
 from nnunet_mmmsca.study import prepare
+from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
@@ -56,7 +54,9 @@ def bench_train(
             experiment = plan_on_phantoms(workspace, StudyOptions(configuration=configuration, preset=preset))
             prepare.preprocess_once(workspace, experiment)
         else:
-            experiment = _find(dataset_id, plans, configuration)
+            experiment = Experiment.find(dataset_id, plans, configuration)
+            if not experiment.is_preprocessed:
+                raise MMSCAError(f"The configuration {configuration} of {experiment.file} is not preprocessed.")
         job = Job(
             PEER, experiment.plans.dataset_name, experiment.plans.plans_name, experiment.name, device, seconds, []
         )
@@ -66,18 +66,6 @@ def bench_train(
         }
     data = f"{FOLDS} generated cases of BraTS size, few enough to be cached" if dataset_id is None else job.dataset
     return "\n".join([_setting(experiment, data, device), "", *_table(timings, device)])
-
-
-def _find(dataset_id: int, plans: str, configuration: str) -> prepare.Experiment:
-    if not nnUNet_preprocessed.get():
-        raise MMSCAError("nnUNet_preprocessed is not set.")
-    pattern = f"Dataset{dataset_id:03d}_*/{plans}.json"
-    for file in Path(nnUNet_preprocessed).glob(pattern):
-        experiment = prepare.Experiment(PlansManager(read_json(file)), configuration)
-        planned = configuration in experiment.plans.available_configurations
-        if planned and (file.parent / experiment.configuration.data_identifier).is_dir():
-            return experiment
-    raise MMSCAError(f"{nnUNet_preprocessed} has no {pattern} whose configuration {configuration} is preprocessed.")
 
 
 def _worker_counts(trainer: type, device: str) -> list[int]:
@@ -104,7 +92,7 @@ def _run(job: Job, scratch: Path) -> list[Timing]:
     return [Timing(**timing) for timing in read_json(file)]
 
 
-def _setting(experiment: prepare.Experiment, data: str, device: str) -> str:
+def _setting(experiment: Experiment, data: str, device: str) -> str:
     configuration = experiment.configuration
     return (
         f"{experiment.name} on {data}: patch {'×'.join(map(str, configuration.patch_size))}, "

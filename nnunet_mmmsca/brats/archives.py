@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from tqdm import tqdm
 
@@ -34,19 +34,32 @@ class _Member:
     open: Callable[[], IO[bytes] | None]
 
 
+class _Allowance(NamedTuple):
+    size: int
+    members: int
+
+
 def is_archive(path: Path) -> bool:
     return bool(_ARCHIVE.fullmatch(path.name))
 
 
 def unpack(archive: Path, target: Path) -> None:
-    """Writes only folders and plain files, and of those only volumes and the files that describe them."""
-    room = ALLOWANCE_BYTES + MAX_EXPANSION * archive.stat().st_size
+    """Writes only folders and plain files, and of those only volumes and the files that describe them.
+
+    Archives within it are unpacked too, out of the same allowance, but not any within those.
+    """
+    left = _unpack(archive, target, _Allowance(ALLOWANCE_BYTES + MAX_EXPANSION * archive.stat().st_size, MAX_MEMBERS))
+    for inner in sorted(path for path in target.rglob("*") if path.is_file() and is_archive(path)):
+        left = _unpack(inner, inner.with_name(f"{inner.name} unpacked") / inner.name.partition(".")[0], left)
+        inner.unlink()
+
+
+def _unpack(archive: Path, target: Path, left: _Allowance) -> _Allowance:
     target.mkdir(parents=True)
     try:
-        members = tqdm(_members(archive), f"Unpacking {archive.name}", unit="file", **progress_style())
-        for count, member in enumerate(members, start=1):
-            room -= member.size
-            if room < 0 or count > MAX_MEMBERS:
+        for member in tqdm(_members(archive), f"Unpacking {archive.name}", unit="file", **progress_style()):
+            left = _Allowance(left.size - member.size, left.members - 1)
+            if min(left) < 0:
                 raise MMSCAError(
                     f"{archive} expands to more than {MAX_EXPANSION} times its size or {MAX_MEMBERS:,} files. "
                     "If you trust it, unpack it yourself."
@@ -54,6 +67,7 @@ def unpack(archive: Path, target: Path) -> None:
             _write(member, target, archive)
     except _BROKEN as error:
         raise MMSCAError(f"{archive} cannot be unpacked: {error}") from error
+    return left
 
 
 def _write(member: _Member, target: Path, archive: Path) -> None:
@@ -63,7 +77,7 @@ def _write(member: _Member, target: Path, archive: Path) -> None:
     path = target.joinpath(*name.parts)
     if member.kind == "folder":
         path.mkdir(parents=True, exist_ok=True)
-    elif nifti_stem(path.name) or path.suffix.lower() in (".csv", ".json"):
+    elif nifti_stem(path.name) or is_archive(path) or path.suffix.lower() in (".csv", ".json"):
         if member.kind == "link" or (content := member.open()) is None:
             raise MMSCAError(
                 f"In {archive}, {member.name!r} is a link or a device. If you trust it, unpack it yourself."

@@ -3,15 +3,24 @@
 import functools
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nnunet_mmmsca.brats.editions import CHANNELS, DECATHLON_CHANNELS, MASK_SUFFIX, Edition, edition_of, official_name
-from nnunet_mmmsca.brats.labelling import Labelling, label_groups
+from nnunet_mmmsca.brats.editions import (
+    CHANNELS,
+    DECATHLON_CHANNELS,
+    MASK_SUFFIX,
+    PATIENTS_KEY,
+    Edition,
+    edition_of,
+    official_name,
+)
+from nnunet_mmmsca.brats.labelling import Labelling, label_groups, require_one_kind
 from nnunet_mmmsca.brats.layouts import Group, merge
-from nnunet_mmmsca.brats.names import MASK, STACK, classify, nifti_stem, role_named
+from nnunet_mmmsca.brats.names import MASK, STACK, classify, is_case_name, nifti_stem, role_named
 from nnunet_mmmsca.brats.schemes import Scheme, dataset_folder
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.errors import MMSCAError
@@ -45,6 +54,12 @@ class Found:
     cases: list[Case] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
     unlabelled: list[str] = field(default_factory=list)
+    held_out: list[str] = field(default_factory=list)
+
+    def for_training(self) -> "Found":
+        """A dataset's test cases stay out of training."""
+        names = {case.name for case in self.cases if case.mask and case.mask.parent.name == "labelsTs"}
+        return replace(self, cases=[case for case in self.cases if case.name not in names], held_out=sorted(names))
 
 
 def find_scans(sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None) -> Found:
@@ -72,29 +87,33 @@ def find_labelled(sources: Sequence[Source], *, editions: Sequence[str] = (), la
             if not group.masks:
                 raise _missing(group, labelling.edition, [MASK])
             mask = group.only(group.mask_role)
-            case = Case(group.name, images, labelling.edition, stack, mask, labelling.scheme, group.patient)
-            (found.cases if case.scheme and case.scheme.is_brats and not case.scheme.ignored else unknown).append(case)
+            case = Case(group.name, images, labelling.edition, stack, mask, labelling.scheme, _patient(group))
+            (found.cases if case.scheme and case.scheme.is_only_brats and not case.scheme.ignored else unknown).append(
+                case
+            )
         except MMSCAError as error:
             found.problems[group.name] = str(error)
     if unknown:
         raise MMSCAError(
             f"Cannot tell what the labels of {unknown[0].name} in {unknown[0].mask} mean ({len(unknown)} such cases): "
-            "it is not named as in an edition that we know, and no dataset.json declares BraTS's tissues. "
+            "it is not named as in an edition that we know, and no dataset.json declares just BraTS's tissues. "
             "Give --edition, or a --label-map such as 1=necrosis,2=oedema,3=enhancing."
         )
     return found
 
 
-def case_of_files(images: Mapping[str, Path]) -> Case:
-    """Named after the first file."""
+def case_of_files(images: Mapping[str, Path], name: str | None = None) -> Case:
+    """Named after the first file, unless a `name` is given."""
     paths = {channel: path.absolute() for channel, path in images.items()}
     names = {channel: classify(path, path.parent) for channel, path in paths.items()}
     for channel, named in names.items():
         if named and named.role in (*CHANNELS, MASK) and named.role != channel:
             log.warning("%s is given as %s, but is named like %s.", named.path, channel, named.role)
     named, path = next(zip(names.values(), paths.values(), strict=True))
-    name = official_name(named.case if named else nifti_stem(path.name) or path.stem)
-    return Case(name, images, edition_of(name))
+    if name is not None and not is_case_name(name):
+        raise MMSCAError(f"A case needs a name that a file can have, not {name!r}.")
+    own = official_name(named.case if named else nifti_stem(path.name) or path.stem)
+    return Case(name or own, images, edition_of(name or own) or edition_of(own))
 
 
 def declared_channels(dataset: Mapping[str, Any]) -> tuple[str, ...]:
@@ -107,6 +126,8 @@ def _pooled(
     sources: Sequence[Source], editions: Sequence[str], label_maps: Sequence[str]
 ) -> list[tuple[Group, Labelling, Source]]:
     first: dict[str, tuple[Labelling, Source]] = {}
+    ranks: dict[str, tuple[bool, bool]] = {}
+    overridden: dict[tuple[str | None, str | None], list[Group]] = defaultdict(list)
     choices = _per_source(editions, sources, "--edition"), _per_source(label_maps, sources, "--label-map")
     for source, edition, label_map in zip(sources, *choices, strict=True):
         if not any(group.has_images for group in source.groups):
@@ -116,8 +137,13 @@ def _pooled(
             )
         labellings = label_groups(source.groups, edition=edition, label_map=label_map)
         for group, labelling in zip(source.groups, labellings, strict=True):
-            if (key := group.name.casefold()) not in first or group.masks:
-                first[key] = labelling, source
+            rank = (MASK in group.files, bool(group.masks))  # As `Group.masks` chooses among the sources' masks.
+            if rank > ranks.setdefault(key := group.name.casefold(), rank) or key not in first:
+                first[key], ranks[key] = (labelling, source), rank
+            if edition or label_map:
+                overridden[edition, label_map].append(group)
+    for (edition, label_map), covered in overridden.items():
+        require_one_kind(covered, edition=edition, label_map=label_map)
     groups = merge(group for source in sources for group in source.groups)
     return [(group, *first[key]) for key, group in sorted(groups.items(), key=lambda item: item[1].name)]
 
@@ -135,7 +161,7 @@ def _images(
     group: Group, edition: Edition | None, channels: Sequence[str], numbering: Sequence[str] | None
 ) -> tuple[dict[str, Path], tuple[str, ...]]:
     if not group.files:
-        raise MMSCAError(f"{group.name} has no scan or mask in {group.folder}.")
+        raise MMSCAError(f"{group.name} has no scan or mask that is named like one in {group.folder}.")
     digits = sorted(role for role in group.files if role.isdecimal())
     if STACK in group.files:
         order = _described_channels(group.files[STACK][0].parent) or DECATHLON_CHANNELS
@@ -153,19 +179,28 @@ def _images(
     return {channel: group.only(role) for channel, role in wanted.items()}, tuple(roles) if STACK in group.files else ()
 
 
+def _patient(group: Group) -> str | None:
+    """From a CSV, or from a dataset that we converted earlier."""
+    return group.patient or _description(group.masks[0].parent)[1].get(group.name)
+
+
 def _described_channels(folder: Path) -> tuple[str, ...] | None:
-    """Only of a dataset's own image folders: a `dataset.json` in any other describes predictions."""
-    described = dataset_folder(folder) if folder.name in ("imagesTr", "imagesTs") else None
-    return _read_channels(file := described / "dataset.json", file.stat().st_mtime_ns) if described else None
+    return channels if set(channels := _description(folder)[0]) & set(CHANNELS) else None
+
+
+def _description(folder: Path) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The channels and patients. Only of a dataset's own folders: a `dataset.json` in any other is of predictions."""
+    described = dataset_folder(folder) if re.fullmatch("(images|labels)T[rs]", folder.name) else None
+    return _read_description(file := described / "dataset.json", file.stat().st_mtime_ns) if described else ((), {})
 
 
 @functools.lru_cache(maxsize=4)
-def _read_channels(file: Path, modified: int) -> tuple[str, ...] | None:
+def _read_description(file: Path, modified: int) -> tuple[tuple[str, ...], dict[str, str]]:
+    dataset = read_json(file)
     try:
-        channels = declared_channels(read_json(file))
+        return declared_channels(dataset), dataset.get(PATIENTS_KEY, {})
     except (AttributeError, TypeError, ValueError) as error:
         raise MMSCAError(f"{file} does not list its channels as nnU-Net does, by number.") from error
-    return channels if set(channels) & set(CHANNELS) else None
 
 
 def _missing(group: Group, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:

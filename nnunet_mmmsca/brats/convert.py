@@ -16,12 +16,12 @@ from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_dataset
 
 from nnunet_mmmsca.brats import records, splits
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
-from nnunet_mmmsca.brats.editions import CHANNELS, official_name
+from nnunet_mmmsca.brats.editions import CHANNELS, PATIENTS_KEY, official_name
 from nnunet_mmmsca.brats.identity import Identities, find_aliases, identify
 from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.phantoms import PHANTOM_MARK
-from nnunet_mmmsca.brats.scans import check_mask, fingerprint, read_scan
+from nnunet_mmmsca.brats.scans import fingerprint, read_labelled
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress, is_compressed, open_nifti
 from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
@@ -68,6 +68,7 @@ def convert(
 def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode, options: ConversionOptions) -> None:
     """Check and convert every case. `folder` appears only if all of them are sound, or the bad ones may be skipped."""
     found = find_labelled(sources, editions=options.editions, label_maps=options.label_maps)
+    found = found.for_training()
     aliases = find_aliases(sources)
     own_splits = _own_splits(options.splits, found) if isinstance(options.splits, Path) else []
     with atomic_folder(folder) as staged:
@@ -96,7 +97,7 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
         conversion = {"settings": records.settings_of(options), "skipped": skipped, "copies": identities.copies}
         write_json(staged / records.CONVERSION_FILE, conversion)
         synthetic = any(done.synthetic for done in converted.values())
-        _describe(staged, [cases[name] for name in entries], len(test), labels=labels, synthetic=synthetic)
+        _describe(staged, [cases[name] for name in entries], len(test), patient_of, labels=labels, synthetic=synthetic)
     held_out = f" {len(test)} cases are held out in imagesTs and labelsTs." if test else ""
     log.info("Converted %d cases of %d patients.%s", len(entries), len(identities.patients), held_out)
 
@@ -115,6 +116,8 @@ def _convert_cases(found: Found, dataset: Path, *, skip_bad: bool) -> tuple[dict
     """Returns the sound cases, and the cause of each other."""
     for folder in ("imagesTr", "labelsTr"):
         (dataset / folder).mkdir()
+    if found.held_out:
+        log.warning("Leaving out %d cases that a source holds out in labelsTs.", len(found.held_out))
     if found.unlabelled:
         log.warning("Leaving out %d cases that have no mask: %s.", len(found.unlabelled), listed(found.unlabelled))
     outcomes = try_cases(partial(_convert_case, dataset), found.cases, title="Converting")
@@ -142,12 +145,8 @@ def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
 
 
 def _convert_case(dataset: Path, case: Case) -> _Converted:
-    assert case.mask and case.scheme
-    scan = read_scan(case)
+    scan, tissues = read_labelled(case)
     grid = scan[CHANNELS[0]]
-    mask = Volume.read(case.mask).on_grid_of(grid)
-    tissues = mask.relabelled(case.scheme.labels, scheme=case.scheme.name)
-    check_mask(mask, tissues, scan)
     *images, labels = _files(dataset, case.name)
     labels.write_bytes(compress(grid.image_of(tissues)))
     for channel, target in zip(CHANNELS, images, strict=True):
@@ -213,8 +212,17 @@ def _split(
     return sides["test"]
 
 
-def _describe(dataset: Path, cases: Sequence[Case], held_out: int, *, labels: LabelMode, synthetic: bool) -> None:
+def _describe(
+    dataset: Path,
+    cases: Sequence[Case],
+    held_out: int,
+    patient_of: Mapping[str, str],
+    *,
+    labels: LabelMode,
+    synthetic: bool,
+) -> None:
     editions = ", ".join(sorted({case.edition.name if case.edition else "other" for case in cases}))
+    scans = Counter(patient_of.values())
     generate_dataset_json(
         str(dataset),
         channel_names=dict(enumerate(CHANNELS)),
@@ -225,5 +233,6 @@ def _describe(dataset: Path, cases: Sequence[Case], held_out: int, *, labels: La
         converted_by="nnunet-mmmsca",
         overwrite_image_reader_writer="NibabelIOWithReorient",  # Editions store their voxels in different orientations.
         synthetic=synthetic,
+        **{PATIENTS_KEY: {name: patient for name, patient in patient_of.items() if scans[patient] > 1}},
         **declare_labels(labels, cavity=any(case.scheme and case.scheme.has_cavity for case in cases)),
     )

@@ -9,6 +9,7 @@ from nnunet_mmmsca.errors import MMSCAError
 
 CHANNELS = ("T1", "T1ce", "T2", "Flair")  # The names and order in nnU-Net's own BraTS converters.
 MASK_SUFFIX = "seg"
+PATIENTS_KEY = "mmsca_patients"  # In a dataset.json: the patient of each case that shares one.
 BRATS_SHAPE = (240, 240, 155)
 
 
@@ -69,7 +70,7 @@ def edition_of(case: str) -> Edition | None:
 
 def edition_named(name: str) -> Edition | None:
     """By its whole name, its year or its task: `2023-MEN`, `2021`, `men`. A year alone means glioma."""
-    return next((e for e in EDITIONS if name.upper() in (e.name.upper(), *e.name.split("-"))), None)
+    return next((e for e in EDITIONS if str(name).upper() in (e.name.upper(), *e.name.split("-"))), None)
 
 
 def require_edition(name: str) -> Edition:

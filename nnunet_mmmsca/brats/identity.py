@@ -31,19 +31,23 @@ def identify(
     needed: Collection[str] = (),
 ) -> Identities:
     """Of a scan under several names, the latest edition's is used, whose labels may be revised, and any `needed`."""
-    of_scan: dict[str, list[Hashable]] = {
-        case.name: [fingerprints[case.name], *(aliases[case.name].names if case.name in aliases else ())]
-        for case in cases
-    }
+    of_scan = {case.name: _scan_traits(case, fingerprints[case.name], aliases) for case in cases}
     # The Decathlon is last in the table and made from 2016 and 2017.
     years = {case.name: EDITIONS[:-1].index(case.edition) if case.edition in EDITIONS[:-1] else -1 for case in cases}
     copies: dict[str, str] = {}
     for names in join(of_scan):
         used = max(names, key=lambda name: (name in needed, years[name]))
         copies |= {name: used for name in names if name != used and name not in needed}
-    of_patient = {
-        case.name: [*of_scan[case.name], *fingerprints[case.name], ("patient", patient_of(case.name))]
-        + ([("named patient", case.patient.casefold())] if case.patient else [])
-        for case in cases
-    }
+    of_patient = {case.name: patient_traits(case, fingerprints[case.name], aliases) for case in cases}
     return Identities(sorted([name for name in names if name not in copies] for names in join(of_patient)), copies)
+
+
+def patient_traits(case: Case, fingerprints: tuple[str, ...], aliases: Mapping[str, Aliases]) -> list[Hashable]:
+    """Two cases that share one are of one patient."""
+    names = aliases[case.name].names if case.name in aliases else (case.name,)
+    named = [("named", case.patient.casefold())] if case.patient else []
+    return [*fingerprints, *(("numbered", patient_of(name)) for name in names), *named]
+
+
+def _scan_traits(case: Case, fingerprints: tuple[str, ...], aliases: Mapping[str, Aliases]) -> list[Hashable]:
+    return [fingerprints, *(aliases[case.name].names if case.name in aliases else ())]

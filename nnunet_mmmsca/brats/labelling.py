@@ -46,6 +46,22 @@ def label_groups(groups: list[Group], *, edition: str | None = None, label_map: 
     return result
 
 
+def require_one_kind(groups: list[Group], *, edition: str | None, label_map: str | None) -> None:
+    """What is given for some cases must not also change the known labels of others."""
+    masked = [group for group in groups if group.masks]
+    own = [each.scheme if each.scheme and each.scheme.is_only_brats else None for each in label_groups(masked)]
+    if all((scheme and scheme.labels) == (own[0] and own[0].labels) for scheme in own):
+        return
+    for group, known, given in zip(
+        masked, own, label_groups(masked, edition=edition, label_map=label_map), strict=True
+    ):
+        if known and given.scheme and not known.labels.items() <= given.scheme.labels.items():
+            raise MMSCAError(
+                f"{label_map or edition} would cover cases with different labels, and contradicts {known.name} for "
+                f"{group.name}. Name them as separate sources, and give the flag once for each, with auto for this one."
+            )
+
+
 def _is_named_mask(group: Group) -> bool:
     """Whether its mask lies as in a download, or as in one that was sorted into a folder for each sequence.
 

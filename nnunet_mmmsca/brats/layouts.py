@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
-from nnunet_mmmsca.brats.names import BARE_MASK, MASK, ODD_MASK, STACK, Named, classify
+from nnunet_mmmsca.brats.marks import read_mark
+from nnunet_mmmsca.brats.names import BARE_MASK, MASK, ODD_MASK, STACK, Named, classify, nifti_stem
 from nnunet_mmmsca.errors import MMSCAError
 
 _CASE_FOLDER = re.compile(r"BraTS(1[789]_\w+_\d+|20_[a-z]+_\d{3}|2021_\d{5}|-[a-z]+-\d{5}-\d{3})", re.IGNORECASE)
@@ -84,12 +85,15 @@ def list_below(source: Path, *, ignore: Iterable[Path] = ()) -> Listing:
 def group_files(listing: Listing, source: Path) -> list[Group]:
     """Strays are left out. A folder that is named like a case and holds none is a group without files."""
     top = source.parent if source.is_file() else source
-    named = [each for path in listing.files if (each := classify(path, top))]
+    named = [each for path in listing.files if (each := classify(path, top)) and not _is_prediction(each)]
     groups = merge(Group(official_name(n.case), n.folder, {n.role: [n.path]}) for n in _adopt_odd_masks(named))
     complete = {key: group for key, group in groups.items() if group.is_complete}
-    kept = [group for group in groups.values() if group.is_complete or not _is_stray(group, complete)]
+    kept = [group for group in groups.values() if not _is_stray(group, complete)]
     used = {folder for each in named for folder in each.path.parents[:3]}
-    empty = [f for f in listing.folders if _CASE_FOLDER.fullmatch(f.name) and f not in used]
+    peers = {g.folder.parent for g in complete.values() if g.folder.name == g.name and not edition_of(g.name)}
+    empty = [
+        f for f in listing.folders if f not in used and (_CASE_FOLDER.fullmatch(f.name) or _is_peer(f, peers, groups))
+    ]
     return kept + [Group(official_name(f.name), f) for f in empty if f.name.casefold() not in groups]
 
 
@@ -98,6 +102,7 @@ def merge(groups: Iterable[Group]) -> dict[str, Group]:
     merged: dict[str, Group] = {}
     for group in groups:
         into = merged.setdefault(group.name.casefold(), replace(group, files={}))
+        into.patient = into.patient or group.patient
         for role, paths in group.files.items():
             for path in paths:
                 into.add(role, path)
@@ -124,8 +129,25 @@ def _adopt_odd_masks(named: list[Named]) -> Iterator[Named]:
             yield replace(each, case=case, role=MASK)
 
 
+def _is_prediction(named: Named) -> bool:
+    """Our own output in a folder called `masks`, say. In `labelsTr` someone has chosen to train on it."""
+    return named.role == BARE_MASK and named.folder.name != "labelsTr" and read_mark(named.path) is not None
+
+
+def _is_peer(folder: Path, parents: Container[Path], cases: Container[str]) -> bool:
+    """Whether a folder beside those of patients is one too: empty, or with scans that are named after no case."""
+    if folder.parent not in parents:
+        return False
+    names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
+    stems = [stem for name in names if (stem := nifti_stem(name))]
+    return not names or (len(stems) >= len(CHANNELS) and not any(stem.casefold() in cases for stem in stems))
+
+
 def _is_stray(group: Group, complete: dict[str, Group]) -> bool:
     """Such as `CASE_n4_t1.nii.gz`, or `old_seg.nii.gz` in a case's folder."""
+    if group.is_complete:
+        stems = [group.name[: match.start()] for match in re.finditer(r"[-_. ](?=[a-z])", group.name, re.IGNORECASE)]
+        return any(_CASE_FOLDER.fullmatch(stem) and stem.casefold() in complete for stem in stems)
     if edition_of(group.name):
         return extends_a_case(group.name, complete)
     in_a_case = any(folder.name.casefold() in complete for folder in (group.folder, group.folder.parent))

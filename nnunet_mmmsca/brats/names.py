@@ -36,6 +36,10 @@ def nifti_stem(name: str) -> str | None:
     return match[1] if (match := _NIFTI.fullmatch(name)) else None
 
 
+def is_case_name(name: str) -> bool:
+    return bool(re.fullmatch(r"(?!\.)[^/\\\x00-\x1f]+", name))
+
+
 def role_named(word: str) -> str | None:
     """For a suffix, a bare file name or a channel in a `dataset.json`."""
     return next((role for role, spelling in _SPELLINGS.items() if re.fullmatch(spelling, word, re.IGNORECASE)), None)
@@ -55,11 +59,11 @@ def classify(path: Path, source: Path) -> Named | None:
         stem, folder = outer, folder.parent
     if folder.name in ("labelsTr", "labelsTs"):
         return Named(stem, BARE_MASK, path, folder)
-    if match := _SUFFIXED.fullmatch(stem):
-        return Named(match[1], str(role_named(match[2])), path, folder)
     if role := role_named(stem):
         home = folder.parent if role_of_collection(folder.name) == role else folder
         return Named(home.name, role, path, home)
+    if match := _SUFFIXED.fullmatch(stem):
+        return Named(match[1], str(role_named(match[2])), path, folder)
     if stem.lower().endswith("_segm"):
         return Named(stem, ODD_MASK, path, folder)
     if folder != source and (role := role_of_collection(folder.name)):

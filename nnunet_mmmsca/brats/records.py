@@ -52,7 +52,7 @@ def was_made_from(dataset: Path, found: Found, options: ConversionOptions) -> bo
     recorded = {official_name(name): entry["sha256"] for name, entry in read_json(dataset / SOURCES_FILE).items()}
     conversion = read_conversion(dataset)
     left_out = conversion["skipped"].keys() | conversion["copies"].keys()
-    cases = [case for case in found.cases if case.name not in left_out]
+    cases = [case for case in found.for_training().cases if case.name not in left_out]
     if conversion["settings"] != settings_of(options) or recorded.keys() != {case.name for case in cases}:
         return False
     return map_cases(files_digest, cases, title="Checking") == [recorded[case.name] for case in cases]

@@ -28,10 +28,20 @@ BRIGHTER_BY = 0.75  # Standard deviations of FLAIR within the brain.
 def read_scan(case: Case) -> Scan:
     if not case.stack:
         return check_scan(_each({channel: partial(Volume.read, path) for channel, path in case.images.items()}))
-    return split_stack(Volume.read(case.files[0], axes=4), case.stack, case.images)
+    return _split_stack(Volume.read(case.files[0], axes=4), case.stack, case.images)
 
 
-def split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str]) -> Scan:
+def read_labelled(case: Case) -> tuple[Scan, np.ndarray]:
+    """Also its mask, as `Tissue` values."""
+    assert case.mask and case.scheme
+    scan = read_scan(case)
+    mask = Volume.read(case.mask).on_grid_of(next(iter(scan.values())))
+    tissues = mask.relabelled(case.scheme.labels, scheme=case.scheme.name)
+    _check_mask(mask, tissues, scan)
+    return scan, tissues
+
+
+def _split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str]) -> Scan:
     if stack.voxels.shape[3] != len(order):
         raise MMSCAError(f"{stack.path} holds {stack.voxels.shape[3]} volumes, not those of {', '.join(order)}.")
     named = stack.path.with_name
@@ -56,7 +66,7 @@ def check_scan(volumes: Mapping[str, Volume]) -> Scan:
     return scan
 
 
-def check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
+def _check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
     """Finds a mask whose header is right and whose voxels are not. `tissues` are its values, translated."""
     flair, flat = scan["Flair"], tissues.ravel(order="F")
     found = np.flatnonzero(flat != 0)

@@ -71,6 +71,12 @@ class Scheme:
         return self.regions in (BRATS_REGIONS, POST_TREATMENT_REGIONS)
 
     @property
+    def is_only_brats(self) -> bool:
+        """False if a `dataset.json` declares another tissue too, such as a cyst, which would become background."""
+        others = self.painted is not None and any(value and not tissue for value, tissue in self.labels.items())
+        return self.is_brats and not others
+
+    @property
     def has_cavity(self) -> bool:
         return self.regions == POST_TREATMENT_REGIONS
 

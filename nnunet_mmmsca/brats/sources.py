@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_mmmsca.brats.archives import is_archive, unpack
@@ -43,7 +43,9 @@ def open_sources(paths: Sequence[Path], *, output: Path, ignore: Sequence[Path] 
                 nearest = next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.is_dir())
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".unpacked-", dir=nearest))
                 unpack(given, unpacked := Path(scratch, given.name.partition(".")[0]))
-            sources.append(read_source(given, unpacked=unpacked, ignore=ignore))
+            source = read_source(given, unpacked=unpacked, ignore=ignore)
+            groups = [group for group in source.groups if group.files or group.folder.resolve() != output.resolve()]
+            sources.append(replace(source, groups=groups))
         yield sources
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
 from nnunet_mmmsca.brats.layouts import Group
-from nnunet_mmmsca.brats.names import role_of_collection
+from nnunet_mmmsca.brats.names import is_case_name, role_of_collection
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 
 MAX_TABLE_BYTES = 2**25
@@ -36,7 +36,7 @@ def read_paths(file: Path) -> list[Group]:
             continue
         if any(row[width:]):
             problems.append(f"{file}, line {line}: the row has more cells than the header.")
-        elif not name or re.search(r"^\.|[/\\\x00-\x1f]", name):
+        elif not name or not is_case_name(name):
             problems.append(f"{file}, line {line}: a case needs a name that a file can have, not {name or ''!r}.")
         else:
             paths = {role: [file.parent / Path(cell.replace("\\", "/"))] for role, cell in cells.items()}

@@ -63,7 +63,8 @@ class Volume:
         if image.affine is None or not np.isfinite(image.affine).all() or np.linalg.matrix_rank(image.affine) < 4:
             raise MMSCAError(f"{path} has an affine that does not place it in space.")
         header = nibabel.Nifti1Header.from_header(image.header)
-        return cls(path, np.asarray(image.dataobj).reshape(shape), np.asarray(image.affine), header)
+        with _reading(path):
+            return cls(path, np.asarray(image.dataobj).reshape(shape), np.asarray(image.affine), header)
 
     @classmethod
     def read_any_format(cls, path: Path) -> Volume:
@@ -124,12 +125,16 @@ class Volume:
 @contextmanager
 def open_nifti(path: Path, *, header_only: bool = False) -> Iterator[nibabel.Nifti1Image]:
     """Voxels are read when they are asked for, within the block."""
+    with _reading(path), igzip.open(path) if is_compressed(path) else path.open("rb") as file:
+        yield nibabel.Nifti1Image.from_file_map(nibabel.Nifti1Image.make_file_map({"image": file}), mmap=False)
+        if not header_only:
+            file.read(1)  # Only at its end does gzip verify its checksum.
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with igzip.open(path) if is_compressed(path) else path.open("rb") as file:
-            files = nibabel.Nifti1Image.make_file_map({"image": file})
-            yield nibabel.Nifti1Image.from_file_map(files, mmap=False)
-            if not header_only:
-                file.read(1)  # Only at its end does gzip verify its checksum.
+        yield
     except _UNREADABLE as error:
         cause = "it is empty" if path.is_file() and not path.stat().st_size else " ".join(str(error).split())
         raise MMSCAError(f"{path} cannot be read: {cause}") from error

@@ -8,7 +8,9 @@ from typing import Any
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-from nnunet_mmmsca.study.options import StudyOptions
+from nnunet_mmmsca.study.options import PAPER_GRID, StudyOptions
+from nnunet_mmmsca.study.variants import Variant
+from nnunet_mmmsca.training.settings import Settings
 
 
 def study(arguments: Namespace) -> None:
@@ -16,6 +18,8 @@ def study(arguments: Namespace) -> None:
         raise MMSCAError("Give either BraTS folders or --demo.")
     if arguments.demo:
         arguments.preset = arguments.preset or "tiny"
+    for name, values in PAPER_GRID.items() if arguments.grid else ():
+        setattr(arguments, name, getattr(arguments, name) or values)
     arguments.conversion = _filled(ConversionOptions, arguments)
     options = _filled(StudyOptions, arguments)
 
@@ -33,10 +37,21 @@ def convert(arguments: Namespace) -> None:
     )
 
 
+def configure(arguments: Namespace) -> None:
+    variant = Variant(_filled(Settings, arguments), arguments.seed)
+
+    from nnunet_mmmsca.study.configure import configure
+
+    rest = {name: getattr(arguments, name) for name in ("plans", "configuration", "preset", "epochs")}
+    print(configure(arguments.dataset_id, variant, **rest))
+
+
 def predict(arguments: Namespace) -> None:
     sequences = {name: path for name in map(str.lower, CHANNELS) if (path := getattr(arguments, name))}
     if bool(sequences) == bool(arguments.sources):
         raise MMSCAError("Give either SRC, or one case's --t1, --t1ce, --t2 and --flair.")
+    if arguments.name and not sequences:
+        raise MMSCAError("--name goes with --t1, --t1ce, --t2 and --flair.")
     if missing := [path for path in (*arguments.sources, *sequences.values()) if not path.exists()]:
         raise MMSCAError(f"{missing[0]} does not exist.")
 
@@ -46,7 +61,9 @@ def predict(arguments: Namespace) -> None:
     settings = ("folds", "checkpoint", "device", "mirror", "tiles", "postprocess")
     segmenter = Segmenter(arguments.models, **{name: getattr(arguments, name) for name in settings})
     sources = sequences or arguments.sources
-    predict(segmenter, sources, arguments.output, edition=arguments.edition, extras=arguments.extras)
+    predict(
+        segmenter, sources, arguments.output, name=arguments.name, edition=arguments.edition, extras=arguments.extras
+    )
     print(arguments.output)
 
 
@@ -66,7 +83,15 @@ def evaluate(arguments: Namespace) -> None:
 def compare(arguments: Namespace) -> None:
     from nnunet_mmmsca.report.compare import compare
 
-    print(compare(arguments.models, arguments.output, reference=arguments.reference, folds=arguments.folds))
+    print(
+        compare(
+            arguments.models,
+            arguments.output,
+            reference=arguments.reference,
+            folds=arguments.folds,
+            seeds=arguments.seeds,
+        )
+    )
 
 
 def bench(arguments: Namespace) -> None:

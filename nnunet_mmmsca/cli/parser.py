@@ -7,8 +7,10 @@ from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.cli import commands
 from nnunet_mmmsca.study.options import DEVICES, StudyOptions
 from nnunet_mmmsca.study.presets import PRESETS
+from nnunet_mmmsca.training.settings import OPTIMIZERS
 
 _REFERENCE = "the masks, if moved: labelsTr, gt_segmentations or the download"
+_GRID = "several make a grid; StockTrainer keeps its own"
 _SOURCES = "BraTS folders, .zip or .tar files, or CSV files of paths, which are pooled"
 
 
@@ -18,6 +20,7 @@ def build_parser() -> ArgumentParser:
     for run, add_flags, summary in (
         (commands.study, _study, "From downloaded BraTS folders to a cross-validated report. A rerun continues."),
         (commands.convert, _convert, "Write BraTS folders as an nnU-Net dataset in $nnUNet_raw."),
+        (commands.configure, _configure, "Write settings into the plans, and print the -c for nnUNetv2_train."),
         (commands.predict, _predict, "Segment scans with our models or nnU-Net's, and write masks in BraTS labels."),
         (
             commands.postprocess,
@@ -49,12 +52,27 @@ def _study(parser: ArgumentParser) -> None:
         nargs="+",
         default=default.trainers,
         metavar="NAME",
-        help=f"the first is the baseline (default: {' '.join(default.trainers)})",
+        help=f"or the sets ablation and rivals; baseline first (default: {' '.join(default.trainers)})",
     )
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: all")
     add("-pl", dest="planner", default=default.planner, help="such as nnUNetPlannerResEncM (default: %(default)s)")
     add("-c", dest="configuration", default=default.configuration, help="such as 2d (default: %(default)s)")
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
+    add(
+        "--seeds",
+        nargs="+",
+        type=int,
+        default=(),
+        metavar="N",
+        help="repeat every run with each, and report the spread",
+    )
+    add("--optimizer", dest="optimizers", nargs="+", choices=OPTIMIZERS, default=(), help=_GRID)
+    add("--lr", dest="rates", nargs="+", type=float, default=(), metavar="RATE", help=_GRID)
+    add("--batch", dest="batches", nargs="+", type=int, default=(), metavar="N", help=f"patches an update; {_GRID}")
+    add("--grid", action="store_true", help="the paper's 3 optimisers, 3 rates and 3 batches, where none are given")
+    add("--test", nargs="+", type=Path, default=(), metavar="SRC", help="also score each fold ensemble on these")
+    for flag, dest in (("edition", "test_editions"), ("label-map", "test_label_maps")):
+        add(f"--test-{flag}", dest=dest, action="append", default=[], metavar="VALUE", help=f"--{flag}, for those")
     add("--ensemble", action="store_true", help="add a row for the models' ensemble")
     _conversion(parser)
 
@@ -91,6 +109,21 @@ def _conversion(parser: ArgumentParser) -> None:
     add("--test-fraction", type=float, default=0, metavar="SHARE", help="hold these patients out in imagesTs")
 
 
+def _configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-d", dest="dataset_id", type=int, required=True, metavar="ID", help="a planned dataset")
+    add("-p", dest="plans", default="nnUNetPlans", help="default: %(default)s")
+    add("-c", dest="configuration", default="3d_fullres", help="the one to inherit from (default: %(default)s)")
+    add("--preset", choices=PRESETS, help="shrink patch, width and schedule")
+    add("--epochs", type=int, metavar="N")
+    add("--seed", type=int, metavar="N")
+    add("--optimizer", choices=OPTIMIZERS)
+    add("--lr", dest="initial_lr", type=float, metavar="RATE")
+    add("--batch", dest="patches_per_update", type=int, metavar="N", help="patches an update, by accumulation")
+    add("--set-aside", type=float, metavar="SHARE", help="judge each epoch on this share of the training patients")
+    add("--patience", type=int, metavar="N", help="stop after so many epochs without a gain on those")
+
+
 def _predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="*", type=Path, metavar="SRC", help="a case's folder, a folder of cases, an archive or a CSV")
@@ -109,6 +142,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("-f", "--folds", nargs="+", metavar="N", help="numbers, or all for fold_all (default: every finished fold)")
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring: an eighth of the networks' work")
+    add("--name", metavar="CASE", help="of that case (default: from the name of its first file)")
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="gets CASE.nii.gz and volumes.csv")
     add("-chk", dest="checkpoint", default="checkpoint_final.pth", metavar="NAME", help="default: %(default)s")
     add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
@@ -144,6 +178,7 @@ def _compare(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the report goes")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: the folds that every model has finished")
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
+    add("--seeds", action="store_true", help="folders that differ only in a final _seedN are one model's repetitions")
 
 
 def _bench(parser: ArgumentParser) -> None:
@@ -165,6 +200,13 @@ def _bench(parser: ArgumentParser) -> None:
     add("-tr", dest="trainer", default="MMSCATrainer", metavar="NAME", help="without -m (default: %(default)s)")
     add("-f", "--folds", nargs="+", default=["0"], metavar="N", help="default: 0")
     add("--cases", type=int, default=0, metavar="N", help="also time this many cases after the first")
+    add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
+    add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
+
+    summary = "Parameters, FLOPs, memory and time a scan, for each trainer's network on one plan."
+    add = subjects.add_parser("models", help=summary, description=summary).add_argument
+    add("-tr", "--trainers", nargs="+", default=["rivals"], metavar="NAME", help="default: the set rivals")
+    add("--preset", choices=PRESETS, help="shrink the plan, as in a study")
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 

@@ -47,7 +47,8 @@ class StockFolds:
 class FastFolds:
     """One pass where the patch covers much of the scan, and else nnU-Net's tiles, in batches and channels-last."""
 
-    def __init__(self, model: Model, *, device: torch.device, mirror: bool) -> None:
+    def __init__(self, model: Model, *, device: torch.device, mirror: bool, one_pass: bool = True) -> None:
+        self._one_pass = one_pass
         configuration, axes = model.configuration, model.mirror_axes if mirror else ()
         self._device, self._patch, self._heads = (
             device,
@@ -72,7 +73,7 @@ class FastFolds:
                 layer.to(self._dtype, memory_format=channels_last(layer.weight.ndim))  # type: ignore[call-overload]
 
     def in_one_pass(self, shape: Sequence[int]) -> bool:
-        if self._tiling is None or len(shape) != len(self._patch):
+        if not self._one_pass or self._tiling is None or len(shape) != len(self._patch):
             return False
         return math.prod(map(max, shape, self._patch)) <= MOST_PATCHES_IN_ONE_PASS * math.prod(self._patch)
 

@@ -24,7 +24,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
 from nnunet_mmmsca.training import trust
-from nnunet_mmmsca.training.lookup import find_trainer
+from nnunet_mmmsca.training.lookup import build_network
 
 log = logging.getLogger(__name__)
 
@@ -81,13 +81,12 @@ class Model:
         scheme, channels = Scheme.of_dataset(dataset), declared_channels(dataset)
         if configuration.previous_stage_name:
             raise MMSCAError("it is the second stage of a cascade, which only nnUNetv2_predict runs")
-        if not scheme.is_brats:
-            raise MMSCAError(f"its labels {list(dataset['labels'])} do not name BraTS's regions or tissues")
+        if not scheme.is_only_brats:
+            raise MMSCAError(f"its labels {list(dataset['labels'])} are not BraTS's regions or tissues")
         if len(set(channels)) < len(channels):  # Such as four that are all called MRI.
             channels = tuple(f"channel {index}" for index in range(len(channels)))
         labels = plans.get_label_manager(dataset)
-        build = find_trainer(first["trainer_name"]).build_network_architecture
-        network = build(plans, configuration, len(channels), labels.num_segmentation_heads, False).eval()
+        network = build_network(first["trainer_name"], plans, configuration, dataset).eval()
         networks = [network, *(copy.deepcopy(network) for _ in checkpoints[1:])]
         mirror_axes = tuple(first.get("inference_allowed_mirroring_axes") or ())
         shared = {key: value for key, value in plans.plans.items() if key not in (PLANS_KEY, "configurations")}
@@ -95,7 +94,7 @@ class Model:
         for each, checkpoint in zip(networks, checkpoints, strict=True):
             each.load_state_dict(checkpoint["network_weights"])
             for tensor in (*each.parameters(), *each.buffers()):
-                digest.update(tensor.detach().contiguous().numpy())
+                digest.update(tensor.detach().contiguous().numpy().data)
         thresholds = Thresholds.in_plans(plans.plans)
         return cls(
             folder, plans, configuration, dataset, labels, scheme, channels, mirror_axes, thresholds, networks,
@@ -105,7 +104,7 @@ class Model:
     def prepare(self, scan: Scan, *, as_stock: bool) -> Prepared:
         """A reader that ignores orientation showed the network BraTS as it is stored, in LPS."""
         stored = scan[self.channels[0]].affine
-        reorients = self.plans.plans.get("image_reader_writer") == "NibabelIOWithReorient"
+        reorients = self.plans.plans.get("image_reader_writer", "").endswith("WithReorient")
         volumes = [
             scan[name].oriented_like(RAS if reorients else stored if as_stock else LPS) for name in self.channels
         ]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnunet_mmmsca.network.msca import GlobalBranch
+from nnunet_mmmsca.network.paper import PaperUNet
 from nnunet_mmmsca.network.unet import MMSCAUNet
 
 # Of a tile's Gaussian weight, as a share of its edge. nnU-Net's 1/8 would leave seams within the feature maps.
@@ -27,7 +28,7 @@ _NEED_TILES = (nn.GroupNorm, nn.LayerNorm, SqueezeExcite)  # They average over s
 
 
 def takes_any_size(network: nn.Module) -> bool:
-    known = type(network) in (PlainConvUNet, ResidualEncoderUNet, MMSCAUNet)
+    known = type(network) in (PlainConvUNet, ResidualEncoderUNet, MMSCAUNet, PaperUNet)
     return known and not any(isinstance(layer, _NEED_TILES) for layer in network.modules())
 
 

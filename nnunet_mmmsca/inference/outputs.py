@@ -39,8 +39,8 @@ class _Written:
 class OutputFolder:
     """Any thread may use it, each for a case of its own."""
 
-    def __init__(self, path: Path, extras: Collection[Extra]) -> None:
-        self.path, self._extras = path, extras
+    def __init__(self, path: Path, extras: Collection[Extra] = ()) -> None:
+        self.path, self.extras = path, extras
         self._rows: dict[str, dict[str, Any]] = {}
         self._drawing = threading.Lock()
 
@@ -57,9 +57,13 @@ class OutputFolder:
             if target.exists() and _identity(target) in taken and not read_mark(target):
                 raise MMSCAError(f"{target} is one of the inputs, and would be overwritten. Choose another -o.")
 
-    def is_current(self, case: str, origin: str) -> bool:
+    def is_current(self, case: str, origin: tuple[str, str]) -> bool:
         mark = read_mark(self.mask(case))
-        if not mark or mark.origin != origin or not all(self._extra(case, kind).exists() for kind in self._extras):
+        if (
+            not mark
+            or (mark.scans, mark.settings) != origin
+            or not all(self._extra(case, kind).exists() for kind in self.extras)
+        ):
             return False
         if written := self._read(case):
             self._rows[case] = written.row
@@ -69,9 +73,9 @@ class OutputFolder:
         """The mask goes first and comes back last, so that it never vouches for another run's files."""
         mask, extras = (
             compress(segmentation.mask),
-            {e: self._content(e, case, segmentation, background) for e in self._extras},
+            {e: self._content(e, case, segmentation, background) for e in self.extras},
         )
-        self._clear(case)
+        self._clear(case, scans=segmentation.origin[0])
         for kind, content in extras.items():
             (self.path / kind).mkdir(exist_ok=True)
             write_bytes(self._extra(case, kind), content)
@@ -85,6 +89,8 @@ class OutputFolder:
         rows = [*self._rows.values(), *(each.row for each in earlier if isinstance(each, _Written))]
         table = pd.DataFrame(sorted(rows, key=lambda row: row["case"]))
         if rows:
+            if (file := self.path / TABLE).exists() and not file.read_bytes().startswith(b"case,labels,"):
+                self._put_aside(file)
             write_bytes(self.path / TABLE, escaping.to_csv(table).encode(), shared=True)
         return table
 
@@ -107,19 +113,22 @@ class OutputFolder:
             return None
         return _Written(mark, _row(case, volume, volume.voxels, mark.edition))
 
-    def _clear(self, case: str) -> None:
-        """A mask that someone else made or corrected is work that a rerun could not bring back."""
-        mask = self.mask(case)
+    def _clear(self, case: str, *, scans: str) -> None:
+        """A mask of other scans, or that someone else made or corrected, is work that this run does not redo."""
+        mask, written = self.mask(case), self._read(case)
         if read_mark(mask):
             for kind in _ENDINGS:
                 self._extra(case, kind).unlink(missing_ok=True)
-        if mask.exists() and not self._read(case):
-            names = (self.path / "replaced" / f"{case}.{number}.nii.gz" for number in itertools.count(1))
-            aside = next(name for name in names if not name.exists())
-            aside.parent.mkdir(exist_ok=True)
-            mask.rename(aside)
-            log.warning("%s was not as mmsca predict wrote it, and is kept as %s.", mask, aside)
+        if mask.exists() and not (written and written.mark.scans == scans):
+            self._put_aside(mask)
         mask.unlink(missing_ok=True)
+
+    def _put_aside(self, file: Path) -> None:
+        names = (self.path / "replaced" / str(number) / file.name for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        aside.parent.mkdir(parents=True, exist_ok=True)
+        file.rename(aside)
+        log.warning("%s was not what mmsca predict wrote for these scans, and is kept as %s.", file, aside)
 
 
 def _identity(path: Path) -> tuple[int, int]:

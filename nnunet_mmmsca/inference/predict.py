@@ -13,6 +13,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from nnunet_mmmsca.brats.cases import Case, Found, case_of_files
+from nnunet_mmmsca.brats.marks import read_mark
 from nnunet_mmmsca.brats.records import files_digest
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
@@ -27,13 +28,15 @@ log = logging.getLogger(__name__)
 
 MAX_HELPERS = 4  # Threads that read ahead, and as many that write.
 
+DIGEST_LENGTH = 16  # Two fit into a header's 80 characters.
+
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class _Job:
     ready: Ready
-    origin: str
+    origin: tuple[str, str]
     background: Volume
 
 
@@ -42,6 +45,7 @@ def predict(
     sources: Sequence[Path] | Mapping[str, Path],
     output: Path,
     *,
+    name: str | None = None,
     edition: str | None = None,
     extras: Collection[Extra] = (),
 ) -> pd.DataFrame:
@@ -52,23 +56,34 @@ def predict(
     Example:
         predict(Segmenter(model), [Path("MICCAI_BraTS2020_ValidationData")], Path("masks"), extras=["overlays"])
     """
-    segmenter.edition_for(None, wanted=edition)
-    if "disagreement" in extras and sum(len(model.networks) for model in segmenter.models) < 2:
-        raise MMSCAError("A map of disagreement needs at least two folds or models.")
     folder = OutputFolder(output, extras)
     with open_sources([] if isinstance(sources, Mapping) else sources, output=output) as opened:
         if isinstance(sources, Mapping):
-            paths = {name: Path(path) for name, path in segmenter.by_channel(sources).items()}
-            found = Found([case_of_files(paths)])
+            found = Found([_single_case(segmenter.by_channel(sources), name, folder)])
         else:
             found = segmenter.find(opened)
-        inputs = [path for source in opened for path in source.inputs] + [p for case in found.cases for p in case.files]
-        folder.refuse_to_overwrite((case.name for case in found.cases), inputs)
-        output.mkdir(parents=True, exist_ok=True)
-        if segmenter.thresholds != Thresholds():
-            log.info("Post-processing: %s.", segmenter.thresholds)
-        run = _Run(segmenter, folder, edition)
-        run.segment(found.cases)
+        protected = [path for source in opened for path in source.inputs]
+        return predict_cases(segmenter, found, folder, edition=edition, protected=protected)
+
+
+def predict_cases(
+    segmenter: Segmenter,
+    found: Found,
+    folder: OutputFolder,
+    *,
+    edition: str | None = None,
+    protected: Sequence[Path] = (),
+) -> pd.DataFrame:
+    segmenter.edition_for(None, wanted=edition)
+    if "disagreement" in folder.extras and sum(len(model.networks) for model in segmenter.models) < 2:
+        raise MMSCAError("A map of disagreement needs at least two folds or models.")
+    inputs = [*protected, *(path for case in found.cases for path in case.files)]
+    folder.refuse_to_overwrite((case.name for case in found.cases), inputs)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    if segmenter.thresholds != Thresholds():
+        log.info("Post-processing: %s.", segmenter.thresholds)
+    run = _Run(segmenter, folder, edition)
+    run.segment(found.cases)
     table, problems = folder.write_table(), found.problems | run.problems
     log.info("%d masks written, %d already there, %d cases failed.", run.written, run.skipped, len(problems))
     raise_if_any([_failure(name, cause, folder) for name, cause in sorted(problems.items())])
@@ -100,8 +115,8 @@ class _Run:
     def _read(self, case: Case) -> _Job | None:
         """None if the mask is already there."""
         edition = self._segmenter.edition_for(case.edition, wanted=self._edition)
-        made_from = self._segmenter.digest, edition.name, case.stack, files_digest(case)
-        origin = hashlib.sha256(repr(made_from).encode()).hexdigest()[:24]
+        settings = self._segmenter.digest, edition.name, case.stack
+        origin = _scans_digest(case), hashlib.sha256(repr(settings).encode()).hexdigest()[:DIGEST_LENGTH]
         if self._folder.is_current(case.name, origin):
             return None
         scan = read_scan(case)
@@ -123,6 +138,18 @@ class _Run:
         except MMSCAError as error:
             self.problems[case.name] = str(error)
             return None
+
+
+def _scans_digest(case: Case) -> str:
+    return files_digest(replace(case, images=dict(sorted(case.images.items())), mask=None))[:DIGEST_LENGTH]
+
+
+def _single_case(sequences: Mapping[str, Path], name: str | None, folder: OutputFolder) -> Case:
+    """Every patient may have an `anat/t1.nii.gz`, and a loop over them must not leave only the last one's mask."""
+    case = case_of_files({channel: Path(path) for channel, path in sequences.items()}, name)
+    if not (name or case.edition) and (mark := read_mark(folder.mask(case.name))) and mark.scans != _scans_digest(case):
+        raise MMSCAError(f"{folder.mask(case.name)} is the mask of other scans. Give this case a --name.")
+    return case
 
 
 def _failure(case: str, cause: str, folder: OutputFolder) -> str:

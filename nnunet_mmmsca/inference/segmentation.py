@@ -45,14 +45,14 @@ class Segmentation:
     opinions: Sequence[Opinion]
     thresholds: Thresholds
     edition: Edition
-    origin: str = "Python"
+    origin: tuple[str, str] = ("", "")  # For the mask's mark.
 
     @cached_property
     def mask(self) -> nibabel.Nifti1Image:
         """In the labels of `edition`."""
         labels = self._whole(np.array(self.edition.values, np.uint8)[self._cleaned])
         image = self.grid.image_of(labels)
-        image.header["descrip"] = bytes(Mark(self.edition, self.origin, checksum(labels)))
+        image.header["descrip"] = bytes(Mark(self.edition, *self.origin, checksum(labels)))
         return image
 
     @cached_property

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -59,24 +60,27 @@ class Segmenter:
         self,
         models: PathLike | Sequence[PathLike],
         *,
-        folds: Sequence[int | str] | None = None,
+        folds: Sequence[int | str] | int | str | None = None,
         checkpoint: str = "checkpoint_final.pth",
         device: str | None = None,
         mirror: bool = True,
         tiles: bool = False,
+        one_pass: bool = True,
         postprocess: bool = True,
     ) -> None:
         folders = [models] if isinstance(models, str | os.PathLike) else models
+        folds = [folds] if isinstance(folds, int | str) else folds
         if not folders:
             raise MMSCAError("Name at least one model folder.")
         self.device = torch.device(choose_device(device))
         self.models = [Model.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
         self.channels = tuple(dict.fromkeys(name for model in self.models for name in model.channels))
         self.thresholds = Thresholds.mildest([m.thresholds for m in self.models if m.thresholds and postprocess])
-        settings = METHOD, [model.digest for model in self.models], mirror, tiles, self.thresholds
+        settings = METHOD, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
         self.digest = hashlib.sha256(repr(settings).encode()).hexdigest()
         self._tiles, self._lock = tiles, threading.Lock()
-        self._folds = [(StockFolds if tiles else FastFolds)(m, device=self.device, mirror=mirror) for m in self.models]
+        run = partial(StockFolds) if tiles else partial(FastFolds, one_pass=one_pass)
+        self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
 
     def __call__(
         self, case: PathLike | None = None, *, edition: str | None = None, **sequences: Image

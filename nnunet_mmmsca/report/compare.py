@@ -3,16 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
 
 import jinja2
+import pandas as pd
 
 from nnunet_mmmsca import escaping
 from nnunet_mmmsca.files import write_bytes, write_text
-from nnunet_mmmsca.report import drawing, figures, summary, tables
+from nnunet_mmmsca.report import drawing, experiments, figures, summary, tables
 from nnunet_mmmsca.report.comparison import Comparison, gather
 from nnunet_mmmsca.report.drawing import Picture
 from nnunet_mmmsca.report.overlays import overlays
 from nnunet_mmmsca.report.tables import Table
+
+ExtraFile = Literal["grid.csv", "test.csv"]
+
+
+@dataclass(frozen=True)
+class Extra:
+    """What a study knows beyond its results folders."""
+
+    file: ExtraFile
+    rows: pd.DataFrame
+    table: Table
 
 
 @dataclass(frozen=True)
@@ -27,19 +40,31 @@ class Report:
 
 
 def compare(
-    folders: Sequence[Path], output: Path, *, reference: Path | None = None, folds: Sequence[int] | None = None
+    folders: Sequence[Path],
+    output: Path,
+    *,
+    reference: Path | None = None,
+    folds: Sequence[int] | None = None,
+    seeds: bool = False,
 ) -> Path:
     """Compare cross-validated models with the first, and return the path of `report.html`.
+
+    With `seeds`, folders whose names differ only in a final `_seedN` are repetitions of one model.
 
     Example:
         compare([Path("nnUNetTrainer__nnUNetPlans__2d"), Path("MMSCATrainer__nnUNetPlans__2d")], Path("report"))
     """
-    return write_report(gather(folders, output, reference=reference, folds=folds), output)
+    return write_report(gather(folders, output, reference=reference, folds=folds, seeds=seeds), output)
 
 
-def write_report(comparison: Comparison, output: Path) -> Path:
-    report = _build(comparison)
-    write_text(output / "cases.csv", escaping.to_csv(comparison.scores))
+def write_report(comparison: Comparison, output: Path, extras: Sequence[Extra] = ()) -> Path:
+    report = _build(comparison, [extra.table for extra in extras])
+    for stale in get_args(ExtraFile):
+        if (file := output / stale).exists() and file.read_bytes().startswith((b"model,optimizer,", b"model,folder,")):
+            file.unlink()  # An earlier report's would pass for this one's.
+    for extra in extras:
+        write_text(output / extra.file, escaping.to_csv(extra.rows))
+    write_text(output / "cases.csv", escaping.to_csv(comparison.runs))
     _write_figures([section for section in report.sections if isinstance(section, Picture)], output / "figures")
     templates = _templates()
     for name in ("tables.tex", "report.md", "report.html"):
@@ -47,9 +72,13 @@ def write_report(comparison: Comparison, output: Path) -> Path:
     return output / "report.html"
 
 
-def _build(comparison: Comparison) -> Report:
+def _build(comparison: Comparison, extras: Sequence[Table]) -> Report:
     with drawing.style():
         sections = [
+            experiments.ablation(comparison),
+            experiments.rivals(comparison),
+            experiments.seeds(comparison),
+            *extras,
             tables.differences(comparison),
             figures.paired_differences(comparison),
             tables.dice(comparison),

@@ -1,8 +1,9 @@
 """Everything that a report is made from."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -32,11 +33,23 @@ class Comparison:
     folds: Sequence[int]
     cases: pd.DataFrame  # By case: fold, patient, edition, grade.
     pairs: dict[str, dict[str, Pair]]
-    scores: pd.DataFrame  # What cases.csv holds.
+    runs: pd.DataFrame  # What cases.csv holds.
     curves: dict[str, pd.DataFrame]
     histories: dict[str, pd.DataFrame]
     sizes: dict[str, Sequence[int] | None]
-    trials: dict[str, Trials]  # Of post-processing. Empty unless the labels are BraTS's.
+    trials: dict[str, list[Trials]]  # Of post-processing, for each repeat. Empty unless the labels are BraTS's.
+    repeats: dict[str, list[Model]]  # Each model with its other seeds. Pairs, curves and histories are the first's.
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """By model, case and region: the mean over seeds."""
+        if "seed" not in self.runs:
+            return self.runs
+        return (
+            self.runs.drop(columns="seed")
+            .groupby(["model", "fold", "case", "region"], sort=False, as_index=False)
+            .mean()
+        )
 
     @property
     def names(self) -> list[str]:
@@ -66,42 +79,59 @@ class Comparison:
         return {name: [interval(column) for _, column in gains.items()] for name, gains in self.gains.items()}
 
 
-def gather(folders: Sequence[Path], output: Path, *, reference: Path | None, folds: Sequence[int] | None) -> Comparison:
+def gather(
+    folders: Sequence[Path], output: Path, *, reference: Path | None, folds: Sequence[int] | None, seeds: bool = False
+) -> Comparison:
     """What has been scored is remembered in the report's folder, `output`."""
+    repeats = _repeats(folders) if seeds else {model.name: [model] for model in read_models(folders)}
+    models = [first for first, *_ in repeats.values()]
+    folds = shared_folds([model for each in repeats.values() for model in each], folds)
+    references = find_references(models[0], models[0].predictions(folds), reference)
+    fold_of = {case: fold for fold in folds for case in models[0].folds[fold]}
+    pairs: dict[str, dict[str, Pair]] = {}
+    trials: dict[str, list[Trials]] = {}
+    tables, curves = [], {}
     with cache_beside(output / "cases.csv") as cache:
-        return _gather(folders, cache, reference, folds)
-
-
-def _gather(folders: Sequence[Path], cache: Cache, reference: Path | None, folds: Sequence[int] | None) -> Comparison:
-    models = read_models(folders)
-    baseline, folds = models[0], shared_folds(models, folds)
-    references = find_references(baseline, baseline.predictions(folds), reference)
-    fold_of = {case: fold for fold in folds for case in baseline.folds[fold]}
-    pairs, tables, curves = {}, [], {}
-    for model in models:
-        predictions = model.predictions(folds)
-        pairs[model.name] = pair_up(model, predictions, references)
-        scores = score_pairs(list(pairs[model.name].values()), cache, title=f"Scoring {model.name}")
-        require_same_references(model, predictions, scores.cases, references)
-        keys = pd.DataFrame({"model": model.name, "fold": scores.cases["case"].map(fold_of)})
-        tables.append(pd.concat([keys, scores.cases], axis=1))
-        if scores.curves is not None:
-            curves[model.name] = scores.curves
+        for model in (model for each in repeats.values() for model in each):
+            own = pair_up(model, predictions := model.predictions(folds), references)
+            scores = score_pairs(list(own.values()), cache, title=f"Scoring {model.name}")
+            require_same_references(model, predictions, scores.cases, references)
+            keys = {"model": model.name, "fold": scores.cases["case"].map(fold_of)}
+            tables.append(
+                pd.concat(
+                    [pd.DataFrame(keys | ({"seed": model.setting("seed")} if seeds else {})), scores.cases], axis=1
+                )
+            )
+            if pairs.setdefault(model.name, own) is own and scores.curves is not None:
+                curves[model.name] = scores.curves
+            if Scheme.of_dataset(model.dataset).is_brats:
+                tried = Trials.of(list(own.values()), cache, title=f"Post-processing {model.name}")
+                trials.setdefault(model.name, []).append(tried)
+        sizes = {model.name: _size(model, cache) for model in models}
     return Comparison(
         models,
         folds,
-        cases=describe_cases(baseline, references).assign(fold=pd.Series(fold_of)),
+        cases=describe_cases(models[0], references).assign(fold=pd.Series(fold_of)),
         pairs=pairs,
-        scores=pd.concat(tables, ignore_index=True),
+        runs=pd.concat(tables, ignore_index=True),
         curves=curves,
         histories={model.name: read_history(model, folds) for model in models},
-        sizes={model.name: _size(model, cache) for model in models},
-        trials={
-            name: Trials.of(list(own.values()), cache, title=f"Post-processing {name}")
-            for name, own in pairs.items()
-            if Scheme.of_dataset(baseline.dataset).is_brats
-        },
+        sizes=sizes,
+        trials=trials,
+        repeats=repeats,
     )
+
+
+def _repeats(folders: Sequence[Path]) -> dict[str, list[Model]]:
+    """Folders whose names differ only in a final `_seedN` are one model."""
+    groups: dict[str, list[Path]] = {}
+    for folder in dict.fromkeys(folder.absolute() for folder in folders):
+        groups.setdefault(re.sub(r"_seed\d+$", "", str(folder)), []).append(folder)
+    firsts = read_models([first for first, *_ in groups.values()])
+    return {
+        first.name: [first, *(replace(read_models([other])[0], name=first.name) for other in others)]
+        for first, (_, *others) in zip(firsts, groups.values(), strict=True)
+    }
 
 
 def pair_up(model: Model, predictions: Mapping[str, Prediction], references: Mapping[str, Mask]) -> dict[str, Pair]:

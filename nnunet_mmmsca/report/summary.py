@@ -46,9 +46,14 @@ def method(comparison: Comparison) -> str:
     if not (count := len(comparison.gains)):
         return ""
     widened = f", widened to {100 - 5 / count:.3g}% because {count} models are compared with the baseline" * (count > 1)
+    seeds = (
+        "Scores are means over the seeds, whose own spread it leaves out. Curves and pictures are the first seed's."
+        if "seed" in comparison.runs
+        else "With one run per fold, the variance between seeds is not measured."
+    )
     return (
         f"A point is 0.01 Dice. In brackets is the paired 95% bootstrap interval over patients{widened}; it alone "
-        "decides the verdict. With one run per fold, the variance between seeds is not measured."
+        f"decides the verdict. {seeds}"
     )
 
 
@@ -80,8 +85,14 @@ def cautions(comparison: Comparison) -> list[str]:
         reason = f" Unfinished: {', '.join(unfinished)}." if unfinished else ""
         result.append(f"This cross-validation is incomplete: it leaves out {_folds(missing)}.{reason}")
     steps = sorted({schedule.steps for model in models for schedule in model.schedules(folds)})
-    if len(steps) > 1:
+    if steps and steps[-1] > 1.01 * steps[0]:  # Regrouping the steps into fewer epochs may round.
         result.append(f"The schedules are unequal, from {steps[0]:,} to {steps[-1]:,} training steps.")
+    for model in models:
+        ran, planned = comparison.histories[model.name].groupby("fold")["epoch"].max(), model.schedules(folds)
+        if planned and (early := ran[ran < min(schedule.num_epochs for schedule in planned)]).size:
+            result.append(
+                f"The log of {model.name} ends before its schedule in {_folds([int(f) for f in early.index])}."
+            )
     if steps and steps[-1] < Schedule().steps:
         result.append(
             f"The schedule is short: {steps[-1]:,} training steps, where nnU-Net's own has {Schedule().steps:,}. "

@@ -47,7 +47,7 @@ def dice(comparison: Comparison) -> Table:
         "The mean over all cases. A region that is absent from both masks scores 1, as in BraTS. nnU-Net's "
         "summary.json leaves such cases out, so its ET mean can differ from this one.",
         ["Model", *comparison.regions, MEAN],
-        [[name, *_fixed(comparison.by_case(name, "dice").mean())] for name in comparison.names],
+        [[name, *fixed(comparison.by_case(name, "dice").mean())] for name in comparison.names],
     )
 
 
@@ -69,7 +69,7 @@ def lesions(comparison: Comparison) -> Table:
         ["Region", "Model", "Dice", "HD95 (mm)", "Found", "Missed", "False"],
         [
             [*keys, f"{rows['lesion_dice'].mean():.3f}", f"{rows['lesion_hd95'].mean():.1f}"]
-            + [str(rows[f"lesions_{kind}"].sum()) for kind in ("found", "missed", "false")]
+            + [f"{rows[f'lesions_{kind}'].sum():.0f}" for kind in ("found", "missed", "false")]
             for keys, rows in groups
         ],
         text_columns=2,
@@ -79,13 +79,14 @@ def lesions(comparison: Comparison) -> Table:
 def postprocessing(comparison: Comparison) -> Table:
     """With one fold there is no other to choose the thresholds on, and no row."""
     trials, cases = comparison.trials if len(comparison.folds) > 1 else {}, comparison.cases
-    after = {name: each.cross_validated(cases["fold"]) for name, each in trials.items()}
+    raw = {name: _mean([one.unprocessed() for one in each]) for name, each in trials.items()}
+    after = {name: _mean([one.cross_validated(cases["fold"]) for one in each]) for name, each in trials.items()}
     interval = partial(paired_difference, patients=cases["patient"])
     rows = []
-    for measure, (name, each) in itertools.product(MEASURES, trials.items()):
-        before, own, baseline = each.unprocessed()[measure], after[name][measure], after[comparison.names[0]][measure]
+    for measure, name in itertools.product(MEASURES, trials):
+        before, own, baseline = raw[name][measure], after[name][measure], after[comparison.names[0]][measure]
         against = points(interval(own - baseline, comparisons=len(trials) - 1)) if name in comparison.gains else ""
-        rows.append([measure, name, *_fixed([before.mean(), own.mean()]), points(interval(own - before)), against])
+        rows.append([measure, name, *fixed([before.mean(), own.mean()]), points(interval(own - before)), against])
     return Table(
         "With post-processing",
         "Means over WT, TC and ET after small components are removed and a tiny enhancing region is relabelled. Each "
@@ -133,7 +134,7 @@ def by_group(comparison: Comparison, column: str) -> Table:
     """Cases whose group is not known are left out, and a table without rows is not shown."""
     tables = {name: comparison.by_case(name, "dice") for name in comparison.names}
     rows = [
-        [str(group), name, str(len(cases)), *_fixed(table.loc[cases.index].mean())]
+        [str(group), name, str(len(cases)), *fixed(table.loc[cases.index].mean())]
         for group, cases in comparison.cases.groupby(column)
         for name, table in tables.items()
     ]
@@ -186,7 +187,7 @@ def per_case(comparison: Comparison) -> Table:
         dices, distances = (comparison.by_case(name, measure).to_numpy() for measure in ("dice", "hd95"))
         gains = map(signed, comparison.gains[name].iloc[:, -1]) if name in comparison.gains else [""] * len(dices)
         for (case, fold), own, gain, far in zip(comparison.cases["fold"].items(), dices, gains, distances, strict=True):
-            rows.append([case, name, str(fold), *_fixed(own), gain, *_fixed(far[:-1], 1)])
+            rows.append([case, name, str(fold), *fixed(own), gain, *fixed(far[:-1], 1)])
     return Table(
         "Cases",
         "Dice, the difference of its mean from the baseline's in points, and HD95 in mm. cases.csv has every measure.",
@@ -194,6 +195,10 @@ def per_case(comparison: Comparison) -> Table:
         sorted(rows, key=lambda row: row[0]),
         text_columns=2,
     )
+
+
+def _mean(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    return sum(tables[1:], tables[0]) / len(tables)
 
 
 def _trained(comparison: Comparison) -> list[Model]:
@@ -209,7 +214,7 @@ def _number(value: float, digits: int) -> str:
     return "" if pd.isna(value) else f"{value:.{digits}f}"
 
 
-def _fixed(values: Iterable[float], digits: int = 3) -> list[str]:
+def fixed(values: Iterable[float], digits: int = 3) -> list[str]:
     return [_number(value, digits) for value in values]
 
 

@@ -36,8 +36,8 @@ def read_probabilities(file: Path, scheme: Scheme, stored: Volume, *, like: Volu
 
 
 def _reader_reorients(folder: Path) -> bool:
-    """nnU-Net saves probabilities as its reader holds the image, and one reader turns every image to RAS."""
+    """nnU-Net saves probabilities as its reader holds the image, and two readers turn every image to RAS."""
     described = dataset_folder(folder) or folder
     keys = {"plans.json": "image_reader_writer", "dataset.json": "overwrite_image_reader_writer"}
     readers = [read_json(described / name).get(key) for name, key in keys.items() if (described / name).exists()]
-    return "NibabelIOWithReorient" in readers
+    return any(str(reader).endswith("WithReorient") for reader in readers)

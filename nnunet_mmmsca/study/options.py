@@ -1,19 +1,30 @@
 """What a study is asked to do."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from nnunet_mmmsca.brats.labels import LabelMode
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.study.presets import PRESETS
+from nnunet_mmmsca.study.variants import Variant
+from nnunet_mmmsca.training.families import expand_sets
+from nnunet_mmmsca.training.settings import OPTIMIZERS, Settings
 
 DEVICES = ("cuda", "cpu", "mps")
+PAPER_GRID = {"optimizers": OPTIMIZERS, "rates": (1e-4, 1e-3, 1e-2), "batches": (8, 16, 32)}
+GRID_SET_ASIDE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class StudyOptions:
-    """The first trainer is the baseline. Without a `device`, a study uses a CUDA GPU if there is one."""
+    """The first trainer is the baseline. Without a `device`, a study uses a CUDA GPU if there is one.
+
+    Several `optimizers`, `rates` or `batches` make a grid. `trainers` may name the sets `ablation` and `rivals`.
+    """
 
     trainers: Sequence[str] = ("StockTrainer", "MMSCATrainer")
     folds: Sequence[int] | None = None  # All that the splits have.
@@ -23,12 +34,24 @@ class StudyOptions:
     epochs: int | None = None
     labels: LabelMode = "regions"
     conversion: ConversionOptions = field(default_factory=ConversionOptions)
+    optimizers: Sequence[str] = ()
+    rates: Sequence[float] = ()
+    batches: Sequence[int] = ()
+    seeds: Sequence[int] = ()
+    test: Sequence[Path] = ()
+    test_editions: Sequence[str] = ()
+    test_label_maps: Sequence[str] = ()
     ensemble: bool = False
     device: str | None = None
 
     def __post_init__(self) -> None:
         if not self.trainers or len(set(self.trainers)) < len(self.trainers):
             raise MMSCAError(f"Name each trainer once, not {list(self.trainers)}.")
+        object.__setattr__(self, "trainers", expand_sets(self.trainers))
+        if len(set(self.variants)) < len(self.variants):
+            raise MMSCAError("Name each optimiser, rate, batch and seed once.")
+        if len(self.seeds) > 1 and (self.is_grid or self.ensemble):
+            raise MMSCAError("Several seeds go with neither a grid nor an ensemble. Run those with one seed.")
         if self.folds is not None and not self.conversion.splits:
             self.folds_of(5)
         if self.preset not in (None, *PRESETS):
@@ -39,6 +62,20 @@ class StudyOptions:
             raise MMSCAError(f"A training needs at least 1 epoch, not {self.epochs}.")
         if self.ensemble and len(self.trainers) < 2:
             raise MMSCAError("An ensemble needs at least two trainers.")
+
+    @property
+    def is_grid(self) -> bool:
+        return max(map(len, (self.optimizers, self.rates, self.batches))) > 1
+
+    @property
+    def variants(self) -> list[Variant]:
+        """A grid's runs share a seed, so that they differ in their settings alone."""
+        aside, seeds = (GRID_SET_ASIDE, self.seeds or [0]) if self.is_grid else (None, self.seeds)
+        choices: list[Sequence[Any]] = [each or [None] for each in (self.optimizers, self.rates, self.batches, seeds)]
+        return [
+            Variant(Settings(optimizer=optimizer, initial_lr=rate, patches_per_update=batch, set_aside=aside), seed)
+            for optimizer, rate, batch, seed in itertools.product(*choices)
+        ]
 
     def folds_of(self, count: int) -> list[int]:
         """The folds to run, of the `count` that there are."""

@@ -4,13 +4,11 @@ import logging
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import nnunetv2
 from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
 from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
-from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 
 from nnunet_mmmsca.brats.cases import find_labelled
 from nnunet_mmmsca.brats.convert import write_dataset
@@ -20,25 +18,13 @@ from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.study import presets
+from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import DATASET_ID, Workspace
 
 log = logging.getLogger(__name__)
 
 PROCESSES = min(usable_cores(), 8)
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """The plans and the configuration that every model of a study trains on."""
-
-    plans: PlansManager
-    name: str
-
-    @property
-    def configuration(self) -> ConfigurationManager:
-        return self.plans.get_configuration(self.name)
 
 
 def find_planner(name: str) -> type:
@@ -79,29 +65,19 @@ def plan_once(workspace: Workspace, options: StudyOptions) -> Experiment:
             )
             _, identifier = nnunet.plan_experiment_dataset(DATASET_ID, find_planner(options.planner))
         write_json(planned, f"{identifier}.json")
-    return _configure(workspace.preprocessed / read_json(planned), options)
-
-
-def _configure(plans_file: Path, options: StudyOptions) -> Experiment:
-    plans, parent = read_json(plans_file), options.configuration
-    if parent not in plans["configurations"]:
-        raise MMSCAError(f"The plans have no configuration {parent!r}, only {', '.join(plans['configurations'])}.")
-    planned = PlansManager(plans).get_configuration(parent)
-    if planned.previous_stage_name or planned.next_stage_names:
-        raise MMSCAError(f"A study does not run cascades such as {parent!r}. Use nnUNetv2_train, then mmsca compare.")
-    name = presets.configuration_name(parent, preset=options.preset, epochs=options.epochs)
-    if name not in plans["configurations"]:
-        child = presets.derive(parent, planned.configuration, preset=options.preset, epochs=options.epochs)
-        plans["configurations"][name] = child
-        write_json(plans_file, plans)
-    return Experiment(PlansManager(plans), name)
+    parent = Experiment.read(workspace.preprocessed / read_json(planned), options.configuration)
+    if parent.configuration.previous_stage_name or parent.configuration.next_stage_names:
+        raise MMSCAError(
+            f"A study does not run cascades such as {parent.name!r}. Use nnUNetv2_train, then mmsca compare."
+        )
+    return parent.scaled(preset=options.preset, epochs=options.epochs)
 
 
 def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
     """Configurations share data by its identifier, and preprocessing it again would first delete it."""
     identifier = experiment.configuration.data_identifier
     done = workspace.preprocessed / f"{identifier}.preprocessed"
-    if not (done.exists() and (workspace.preprocessed / identifier).is_dir()):
+    if not (done.exists() and experiment.is_preprocessed):
         log.info("Preprocessing.")
         done.unlink(missing_ok=True)
         with workspace.quietly():

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.study.cost import Cost
 from nnunet_mmmsca.study.runs import Run
 
 # nnU-Net's log lines, after their time stamp.
@@ -26,15 +25,15 @@ _CPU_ENVIRONMENT = {"nnUNet_n_proc_DA": "0"}  # On a CPU, loader processes only 
 class Runner:
     """Runs `jobs` worker processes at a time. The first failure, or Ctrl-C, stops them all."""
 
-    def __init__(self, cost: Cost, *, logs: Path, device: str, jobs: int) -> None:
-        self._cost, self._logs, self._device, self._jobs = cost, logs, device, jobs
+    def __init__(self, *, logs: Path, device: str, jobs: int) -> None:
+        self._logs, self._device, self._jobs = logs, device, jobs
         self._lock = threading.Lock()
         self._processes: list[subprocess.Popen[str]] = []
         self._stopped = False
 
     def run(self, runs: Sequence[Run]) -> None:
         self._bar = tqdm(
-            total=sum(map(self._cost.of_run, runs)),
+            total=sum(run.work for run in runs),
             bar_format="{percentage:3.0f}% |{bar:20}| {elapsed} so far, {remaining} left{postfix}",
             smoothing=0,
             miniters=0,
@@ -57,7 +56,7 @@ class Runner:
         with self._lock:
             if self._stopped:
                 return run
-            progress = _Progress(run, self._cost, self._bar)
+            progress = _Progress(run, self._bar)
             process = self._start(run)
             self._processes.append(process)
         log_file = self._logs / f"{run.model.name}__fold_{run.fold}.log"
@@ -84,8 +83,9 @@ class Runner:
         on_cpu = self._device == "cpu"
         defaults = {"nnUNet_def_n_proc": str(min(cores, 8))} | (_CPU_ENVIRONMENT if on_cpu else {})
         arguments = [str(run.model), str(run.fold), self._device, str(cores if on_cpu else 1)]
+        arguments += ["--npz"] * run.save_probabilities + ["--unvalidated"] * run.candidate
         return subprocess.Popen(
-            [sys.executable, "-u", "-m", "nnunet_mmmsca.study.worker", *arguments, *["--npz"] * run.save_probabilities],
+            [sys.executable, "-u", "-m", "nnunet_mmmsca.study.worker", *arguments],
             env=defaults | dict(os.environ),
             stdin=subprocess.PIPE,  # It closes when this process ends, however that happens, and the worker then stops.
             stdout=subprocess.PIPE,
@@ -98,8 +98,8 @@ class Runner:
 class _Progress:
     """Moves the study's bar as one run's log announces each epoch and each validation case."""
 
-    def __init__(self, run: Run, cost: Cost, bar: tqdm) -> None:
-        self._run, self._cost, self._bar = run, cost, bar
+    def __init__(self, run: Run, bar: tqdm) -> None:
+        self._run, self._cost, self._bar = run, run.cost, bar
         self._under_way = 0
         self._cases = 0
         self.last_line = ""

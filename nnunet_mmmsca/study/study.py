@@ -3,7 +3,10 @@
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nnunetv2.ensembling.ensemble import ensemble_crossvalidations
 
@@ -12,15 +15,19 @@ from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.files import atomic_folder, read_json
 from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.report.compare import write_report
-from nnunet_mmmsca.report.comparison import gather
-from nnunet_mmmsca.study import prepare
-from nnunet_mmmsca.study.cost import Cost, in_words, seconds_per_pass
+from nnunet_mmmsca.report import experiments
+from nnunet_mmmsca.report.compare import Extra, write_report
+from nnunet_mmmsca.report.comparison import Comparison, gather
+from nnunet_mmmsca.study import grid, prepare
+from nnunet_mmmsca.study.configure import Experiment
+from nnunet_mmmsca.study.cost import in_words, seconds_per_pass
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.runner import Runner
 from nnunet_mmmsca.study.runs import Run, list_runs
+from nnunet_mmmsca.study.testing import find_test_set, score_test_set
 from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.training.lookup import find_trainer
+from nnunet_mmmsca.training.families import RIVALS
+from nnunet_mmmsca.training.lookup import build_network, find_trainer
 
 log = logging.getLogger(__name__)
 
@@ -41,28 +48,63 @@ def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> P
     for name in options.trainers:
         find_trainer(name)
     workspace = Workspace(output.absolute())
-    with workspace.claimed():
-        with open_sources(sources, output=workspace.root, ignore=workspace.nnunet_folders) as opened:
-            prepare.convert_once(workspace, opened, options)
+    opened = partial(open_sources, output=workspace.root, ignore=workspace.own_folders)
+    with workspace.claimed(), ExitStack() as archives:
+        pooled, tested = (archives.enter_context(opened(paths)) for paths in (sources, options.test))
+        prepare.convert_once(workspace, pooled, options)
+        if (test := find_test_set(workspace, pooled, tested, options)) is None:
+            archives.close()
         experiment = prepare.plan_once(workspace, options)
         runs = list_runs(workspace, experiment, options)
-        if pending := [run for run in runs if not run.finished]:
-            log.info("%d of %d runs to do, on %s, with -c %s.", len(pending), len(runs), device, experiment.name)
-            if device != "cuda" and not options.preset:
-                _announce_duration(workspace, experiment, pending, device=device)
-            prepare.preprocess_once(workspace, experiment)
-            # Small networks run faster side by side than sharing each step. Full-size ones need the memory.
-            jobs = min(usable_cores(), len(pending), MAX_CPU_JOBS) if device == "cpu" and options.preset else 1
-            Runner(Cost.of(experiment), logs=workspace.logs, device=device, jobs=jobs).run(pending)
-        models = list(dict.fromkeys(run.model for run in runs))
-        folds = sorted({run.fold for run in runs})
-        if options.ensemble:
-            models.append(_ensemble(workspace, models, folds))
-        comparison = gather(models, workspace.root / "report", reference=None, folds=folds)
-        for model in comparison.models:
-            if not model.is_ensemble and model.folds.keys() == set(folds):  # Fewer folds never overrule more.
-                comparison.trials[model.name].best().store(model.folder)
-        return write_report(comparison, workspace.root / "report")
+        _train(workspace, experiment, runs, device=device, preset=options.preset)
+        winners = grid.choose(runs)
+        _train(workspace, experiment, winners, device=device, preset=options.preset)
+        comparison = _compare(
+            workspace, _models(experiment, runs, winners), sorted({run.fold for run in runs}), options
+        )
+        extras = []
+        if winners:
+            losses = grid.losses(runs, winners)
+            extras.append(Extra("grid.csv", losses, experiments.grid(losses)))
+        if test:
+            scores = score_test_set(test, comparison, workspace, device=device)
+            extras.append(Extra("test.csv", scores, experiments.test(scores, test.table)))
+        return write_report(comparison, workspace.report, extras)
+
+
+def _train(workspace: Workspace, experiment: Experiment, runs: list[Run], *, device: str, preset: str | None) -> None:
+    if not (pending := [run for run in runs if not run.finished]):
+        return
+    dataset = read_json(workspace.raw / "dataset.json")
+    for name in {run.trainer for run in pending} & set(RIVALS):  # A missing extra or a 2D plan, before any run starts.
+        build_network(name, experiment.plans, experiment.configuration, dataset)
+    log.info("%d of %d runs to do, on %s, with -c %s.", len(pending), len(runs), device, experiment.name)
+    if device != "cuda" and not preset:
+        _announce_duration(experiment, dataset, pending, device=device)
+    prepare.preprocess_once(workspace, experiment)
+    # Small networks run faster side by side than sharing each step. Full-size ones need the memory.
+    jobs = min(usable_cores(), len(pending), MAX_CPU_JOBS) if device == "cpu" and preset else 1
+    Runner(logs=workspace.logs, device=device, jobs=jobs).run(pending)
+
+
+def _models(experiment: Experiment, runs: list[Run], winners: list[Run]) -> list[Path]:
+    models: list[Path] = []
+    for trainer in dict.fromkeys(run.trainer for run in runs):
+        own = {run.variant.suffix: run.model for run in runs if run.trainer == trainer}
+        won = [run for run in winners if run.trainer == trainer]
+        models += [grid.gather_winners(won, experiment, grid=list(own))] if won else own.values()
+    return models
+
+
+def _compare(workspace: Workspace, models: list[Path], folds: list[int], options: StudyOptions) -> Comparison:
+    """Also stores each model's thresholds, unless it has more folds than were asked for."""
+    ensemble = [_ensemble(workspace, models, folds)] if options.ensemble else []
+    comparison = gather(models + ensemble, workspace.report, reference=None, folds=folds, seeds=len(options.seeds) > 1)
+    for name, repeats in comparison.repeats.items():
+        for model, trials in zip(repeats, comparison.trials[name], strict=True):
+            if not model.is_ensemble and model.folds.keys() == set(folds):
+                trials.best().store(model.folder)
+    return comparison
 
 
 def demo_source(output: Path) -> Path:
@@ -74,16 +116,12 @@ def demo_source(output: Path) -> Path:
     return source
 
 
-def _announce_duration(workspace: Workspace, experiment: prepare.Experiment, runs: list[Run], *, device: str) -> None:
+def _announce_duration(experiment: Experiment, dataset: dict[str, Any], runs: list[Run], *, device: str) -> None:
     log.info("Timing a training step of each network.")
-    dataset, cost = read_json(workspace.raw / "dataset.json"), Cost.of(experiment)
-    speed = {
-        name: seconds_per_pass(find_trainer(name), experiment, dataset, device=device)
-        for name in {run.trainer for run in runs}
-    }
+    speed = {name: seconds_per_pass(name, experiment, dataset, device=device) for name in {run.trainer for run in runs}}
     log.warning(
         "Without a GPU this study will take about %s. Ctrl-C stops it; --preset small makes it fit a CPU.",
-        in_words(sum(cost.of_run(run) * speed[run.trainer] for run in runs)),
+        in_words(sum(run.work * speed[run.trainer] for run in runs)),
     )
 
 

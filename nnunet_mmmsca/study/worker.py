@@ -18,7 +18,7 @@ from nnunet_mmmsca.training.engine.memory import keep_freed_memory
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
 
 
-def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probabilities: bool) -> None:
+def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probabilities: bool, validate: bool) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
     name, plans, configuration = model.name.split("__")
@@ -30,6 +30,8 @@ def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probab
     maybe_load_checkpoint(trainer, continue_training=not trained, validation_only=trained)
     if not trained:
         trainer.run_training()
+    if not validate:
+        return
     Path(trainer.output_folder, "validation", "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.
     trainer.perform_actual_validation(save_probabilities)
 
@@ -43,4 +45,11 @@ def _stop_with_the_study() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_the_study, daemon=True).start()
     model, fold, device, threads, *flags = sys.argv[1:]
-    train_fold(Path(model), int(fold), device=device, threads=int(threads), save_probabilities="--npz" in flags)
+    train_fold(
+        Path(model),
+        int(fold),
+        device=device,
+        threads=int(threads),
+        save_probabilities="--npz" in flags,
+        validate="--unvalidated" not in flags,
+    )

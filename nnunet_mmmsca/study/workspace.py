@@ -32,8 +32,17 @@ class Workspace:
         return self.root / "nnUNet_results" / DATASET
 
     @property
-    def nnunet_folders(self) -> list[Path]:
-        return [self.root / name for name in NNUNET_FOLDERS]
+    def test(self) -> Path:
+        return self.root / "test_predictions"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report"
+
+    @property
+    def own_folders(self) -> list[Path]:
+        """Those that hold volumes, which a source around them must not take for cases."""
+        return [self.test, *(self.root / name for name in NNUNET_FOLDERS)]
 
     @property
     def logs(self) -> Path:

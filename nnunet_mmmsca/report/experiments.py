@@ -1,0 +1,124 @@
+"""The tables of the paper's experiments. Each has rows only if the comparison holds its models."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from nnunet_mmmsca.brats.labels import REGIONS
+from nnunet_mmmsca.evaluation.paired import paired_difference
+from nnunet_mmmsca.report.comparison import MEAN, Comparison
+from nnunet_mmmsca.report.summary import points
+from nnunet_mmmsca.report.tables import Table, fixed
+from nnunet_mmmsca.training.families import ABLATION, CONTROL, FULL, RIVALS
+
+
+def ablation(comparison: Comparison) -> Table:
+    names = _by_trainer(comparison, list(ABLATION))
+    shown = names if names.keys() > {CONTROL, FULL} else {}
+    rows = [
+        [name, ABLATION[trainer], *fixed(comparison.by_case(name, "dice").mean())]
+        + [_against(comparison, name, names[other], among=len(names)) for other in (CONTROL, FULL)]
+        for trainer, name in shown.items()
+    ]
+    return Table(
+        "Ablation",
+        "All on our engine with nnU-Net's recipe. Differences are in points of mean Dice, with intervals that hold 95% "
+        "across their column.",
+        ["Model", "Additions", *comparison.regions, MEAN, "Against none", "Against all"],
+        rows,
+        text_columns=2,
+    )
+
+
+def rivals(comparison: Comparison) -> Table:
+    names = _by_trainer(comparison, [FULL, *RIVALS])
+    shown = [name for name in comparison.names if FULL in names and len(names) > 1]
+    rows = []
+    for name in shown:
+        size, hd95 = comparison.sizes[name], comparison.by_case(name, "hd95")[MEAN].mean()
+        counts = [f"{size[0] / 1e6:.1f}", f"{size[1] / 1e9:,.1f}"] if size else ["", ""]
+        against = _against(comparison, name, names[FULL], among=len(shown))
+        rows.append([name, *counts, *fixed(comparison.by_case(name, "dice").mean()), f"{hd95:.1f}", against])
+    return Table(
+        "Rivals",
+        "Dice, the mean HD95 over regions, and the difference in points of mean Dice, with intervals that hold 95% "
+        "across the table. All had the same patches and schedule, which may suit some better than others.",
+        ["Model", "Parameters (M)", "GFLOPs", *comparison.regions, MEAN, "HD95 (mm)", f"Against {FULL}"],
+        rows,
+    )
+
+
+def seeds(comparison: Comparison) -> Table:
+    rows = []
+    if "seed" in comparison.runs:
+        runs = comparison.runs[comparison.runs["region"].isin(comparison.regions)]
+        for name, own in runs.groupby("model", sort=False):
+            means = own.groupby("seed", dropna=False)["dice"].mean()
+            spread = f"{100 * means.std():.2f}" if len(means) > 1 else ""
+            rows.append([str(name), ", ".join(fixed(means)), *fixed([means.mean()]), spread])
+    return Table(
+        "Spread between seeds",
+        "Mean Dice of each repetition of the whole cross-validation. The standard deviation is in points.",
+        ["Model", "By seed", MEAN, "Standard deviation"],
+        rows,
+        text_columns=2,
+    )
+
+
+def grid(losses: pd.DataFrame) -> Table:
+    """`losses` has a row for each model, setting and fold."""
+    keys = ["model", "optimizer", "rate", "batch"]
+    groups = sorted(losses.groupby(keys), key=lambda group: (group[0][0], group[1]["loss"].mean()))
+    return Table(
+        "Grid of settings",
+        "The loss on patients set aside from each fold's training cases, best first. The model in this report is, for "
+        "each fold, the setting with that fold's lowest loss, so no choice saw the cases that it is scored on.",
+        ["Model", "Optimiser", "Rate", "Batch", "Mean loss", "Chosen in folds"],
+        [
+            [*map(str, key), *fixed([own["loss"].mean()], 4), ", ".join(map(str, own["fold"][own["chosen"]]))]
+            for key, own in groups
+        ],
+        text_columns=2,
+    )
+
+
+def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
+    """`cases` has the `set`, `patient` and `seen` of each case, and `scores` the rows of the unseen ones."""
+    rows = []
+    for label, own in cases.groupby("set"):
+        counts = [str((~own["seen"]).sum()), str(own["seen"].sum())]
+        if own["seen"].all():
+            rows.append(
+                [str(label), "No score: every patient was seen in training", *counts, *[""] * (len(REGIONS) + 2)]
+            )
+            continue
+        dice = {
+            name: each.pivot_table("dice", "case", "region")[list(REGIONS)].assign(**{MEAN: lambda t: t.mean(axis=1)})
+            for name, each in scores[scores["set"] == label].groupby("model", sort=False)
+        }
+        baseline = next(iter(dice.values()))
+        for name, table in dice.items():
+            gain, patients = table[MEAN] - baseline[MEAN], own["patient"][table.index]
+            against = "" if table is baseline else points(paired_difference(gain, patients, comparisons=len(dice) - 1))
+            rows.append([str(label), str(name), *counts, *fixed(table.mean()), against])
+    return Table(
+        "Test sets",
+        "Dice of each model's ensemble of the folds above, tiled and without post-processing. Cases of a patient in "
+        "the cross-validation are left out. test.csv has every measure.",
+        ["Edition", "Model", "Cases", "Left out", *REGIONS, MEAN, "Against the baseline"],
+        rows,
+        text_columns=2,
+    )
+
+
+def _by_trainer(comparison: Comparison, trainers: Sequence[str]) -> dict[str, str]:
+    """The name of each trainer's first model."""
+    first = {model.folder.name.partition("__")[0]: model.name for model in reversed(comparison.models)}
+    return {trainer: first[trainer] for trainer in trainers if trainer in first}
+
+
+def _against(comparison: Comparison, name: str, other: str, *, among: int) -> str:
+    if name == other:
+        return ""
+    gain = comparison.by_case(name, "dice")[MEAN] - comparison.by_case(other, "dice")[MEAN]
+    return points(paired_difference(gain, comparison.cases["patient"], comparisons=among - 1))

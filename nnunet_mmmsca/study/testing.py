@@ -1,0 +1,115 @@
+"""Scoring each model's fold ensemble on cases from outside the cross-validation."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
+from nnunet_mmmsca.brats.editions import official_name
+from nnunet_mmmsca.brats.identity import find_aliases, patient_traits
+from nnunet_mmmsca.brats.masks import Mask
+from nnunet_mmmsca.brats.scans import fingerprint, read_labelled
+from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.brats.sources import Source
+from nnunet_mmmsca.brats.splits import join
+from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
+from nnunet_mmmsca.files import read_json
+from nnunet_mmmsca.inference.outputs import OutputFolder
+from nnunet_mmmsca.inference.predict import predict_cases
+from nnunet_mmmsca.inference.segmenter import Segmenter
+from nnunet_mmmsca.parallel import try_cases
+from nnunet_mmmsca.report.comparison import Comparison
+from nnunet_mmmsca.scoring.cache import cache_beside
+from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
+from nnunet_mmmsca.study.options import StudyOptions
+from nnunet_mmmsca.study.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TestSet:
+    """`table` has a row for every case: its `set`, its `patient`, and whether that was `seen` in training."""
+
+    unseen: list[Case]
+    table: pd.DataFrame
+
+
+def find_test_set(
+    workspace: Workspace, pooled: Sequence[Source], tested: Sequence[Source], options: StudyOptions
+) -> TestSet | None:
+    """The study's own held-out cases, and those of `tested`."""
+    held_out = {path.name.removesuffix(".nii.gz") for path in (workspace.raw / "labelsTs").glob("*.nii.gz")}
+    if not held_out and not tested:
+        return None
+    own = find_labelled(pooled, editions=options.conversion.editions, label_maps=options.conversion.label_maps).cases
+    others = find_labelled(tested, editions=options.test_editions, label_maps=options.test_label_maps)
+    if others.unlabelled:
+        log.warning("Not testing on %d cases without a mask: %s.", len(others.unlabelled), listed(others.unlabelled))
+    cases = {f"own/{case.name}": case for case in own} | {f"test/{case.name}": case for case in others.cases}
+    outcomes = dict(zip(cases, try_cases(_fingerprints, list(cases.values()), title="Matching patients"), strict=True))
+    problems = [
+        *others.problems.values(),
+        *(str(e) for key, e in outcomes.items() if key.startswith("test/") and isinstance(e, MMSCAError)),
+    ]
+    if not options.conversion.skip_bad:
+        raise_if_any(problems, advice="--skip-bad leaves bad cases out.")
+    for problem in problems:
+        log.warning("Skipped: %s", problem)
+    aliases = find_aliases([*pooled, *tested])
+    sound = {key: prints for key, prints in outcomes.items() if isinstance(prints, tuple)}
+    patients = join({key: patient_traits(case, sound.get(key, ()), aliases) for key, case in cases.items()})
+    patient_of = {key: keys[0] for keys in patients for key in keys}
+    splits = read_json(workspace.raw / "splits_final.json")
+    seen = {patient_of[f"own/{official_name(name)}"] for split in splits for side in split.values() for name in side}
+    chosen = {case.name: key for key in sound if (case := cases[key]).name in held_out or key.startswith("test/")}
+    if tested and not any(key.startswith("test/") for key in chosen.values()):
+        raise MMSCAError("The sources after --test hold no sound case with a mask.")
+    rows = {
+        name: {"set": _set_of(cases[key], key), "patient": patient_of[key], "seen": patient_of[key] in seen}
+        for name, key in chosen.items()
+    }
+    return TestSet(
+        [cases[key] for name, key in chosen.items() if not rows[name]["seen"]],
+        pd.DataFrame.from_dict(rows, orient="index"),
+    )
+
+
+def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, *, device: str) -> pd.DataFrame:
+    """Every model is tiled, as the rivals must be, and none is post-processed."""
+    tables = []
+    for name, repeats in comparison.repeats.items() if test.unseen else ():
+        for model in (each for each in repeats if not each.is_ensemble):
+            log.info("Testing %s on %d cases.", model.folder.name, len(test.unseen))
+            segmenter = Segmenter(
+                model.folder, folds=comparison.folds, device=device, one_pass=False, postprocess=False
+            )
+            folder = workspace.test / model.folder.name
+            predict_cases(segmenter, Found(test.unseen), OutputFolder(folder))
+            pairs = [
+                Pair(
+                    case.name, Mask(case.mask, case.scheme, case.edition), Mask(folder / f"{case.name}.nii.gz", written)
+                )
+                for case in test.unseen
+                if case.mask and case.scheme
+                for written in [Scheme.of_edition(segmenter.edition_for(case.edition, wanted=None))]
+            ]
+            with cache_beside(folder / "scores") as cache:
+                scores = score_pairs(pairs, cache).cases
+            keys = pd.DataFrame(
+                {"model": name, "folder": model.folder.name, "set": scores["case"].map(test.table["set"])}
+            )
+            tables.append(pd.concat([keys, scores], axis=1))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["model", "folder", "set", "case"])
+
+
+def _fingerprints(case: Case) -> tuple[str, ...]:
+    scan, _ = read_labelled(case)
+    return tuple(map(fingerprint, scan.values()))
+
+
+def _set_of(case: Case, key: str) -> str:
+    edition = case.edition.name if case.edition else "Other"
+    return edition if key.startswith("test/") else f"{edition}, held out"
