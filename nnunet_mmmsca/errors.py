@@ -7,6 +7,10 @@ class MMSCAError(Exception):
     """A failure whose message names its cause. The command line prints it without a traceback."""
 
 
+class DivergedError(MMSCAError):
+    """A training's loss or weights are no longer finite."""
+
+
 def raise_if_any(problems: Sequence[str], *, advice: str = "") -> None:
     """Report all the problems at once, so that the user can fix them in one go."""
     if problems:

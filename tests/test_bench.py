@@ -2,6 +2,7 @@
 
 import re
 
+import pandas as pd
 import pytest
 from helpers import FOLDERS, snapshot
 from preprocessed import write_preprocessed
@@ -36,3 +37,13 @@ def test_bench_predict_runs_both_commands_on_the_same_cases(mmsca, finished_stud
     rows = re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+)× \|", output)
     assert [float(peer) / float(ours) for peer, ours, _ in rows] == pytest.approx([float(r[2]) for r in rows], rel=0.05)
     assert len(rows) == 2 and float(re.search(r"([\d.]+)% of the voxels", output)[1]) > 95
+
+
+def test_bench_accuracy_starts_from_the_dice_of_the_report(mmsca, finished_study):
+    model = next(finished_study.glob("nnUNet_results/*/StockTrainer__nnUNetPlans*"))
+    _, cases, theirs, ours, _ = mmsca("bench", "accuracy", model).splitlines()[-1].strip("| ").split(" | ")
+    scores = pd.read_csv(finished_study / "report/cases.csv").query(
+        "model == 'StockTrainer' and region in ['WT', 'TC', 'ET']"
+    )
+    assert int(cases) == 3 and float(theirs) == pytest.approx(scores["dice"].mean(), abs=1e-4)
+    assert float(ours) == pytest.approx(float(theirs), abs=0.02)

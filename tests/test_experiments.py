@@ -70,10 +70,11 @@ def test_a_grid_is_ranked_on_set_aside_patients_and_only_its_winner_meets_the_re
         num_iterations_per_epoch=30,
     )
     arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 1, "-tr", "MMSCATrainer", "-device", "cpu")
-    mmsca(*arguments, "--optimizer", "adamw", "--lr", 1e-7, 1e-2, "--batch", 4)
+    mmsca(*arguments, "--optimizer", "adamw", "--lr", 1e-7, 1e-2, 1e30, "--batch", 4)
     assert [(row[2], row[-1]) for row in rows_of(study / "report", "Grid of settings")] == [
         ("0.01", "0"),
         ("1e-07", ""),
+        ("1e+30", ""),
     ]
     results = study / "nnUNet_results" / DATASET
     winner, loser = (next(results.glob(f"*_lr{rate}_*/fold_0")) for rate in ("0.01", "1e-07"))
@@ -82,7 +83,7 @@ def test_a_grid_is_ranked_on_set_aside_patients_and_only_its_winner_meets_the_re
     aside = [json.loads((fold / "set_aside.json").read_text())["cases"] for fold in (winner, loser)]
     assert aside[0] == aside[1] and set() < set(aside[0]) < set(split["train"])
     before = snapshot(winner), snapshot(loser)
-    mmsca(*arguments, "--optimizer", "adamw", "--lr", 1e-2, 1e-7, "--batch", 4)
+    mmsca(*arguments, "--optimizer", "adamw", "--lr", 1e-2, 1e30, 1e-7, "--batch", 4)
     assert (snapshot(winner), snapshot(loser)) == before and len(list(results.glob("*bestof*"))) == 1
 
 

@@ -3,8 +3,10 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from downloads import as_decathlon, reorient
+from helpers import rewrite
 from hypothesis import given
 from hypothesis import strategies as st
 from nnunetv2.utilities.crossval_split import generate_crossval_split
@@ -86,6 +88,17 @@ def test_a_shared_sequence_a_later_prefix_or_a_patient_column_joins_two_cases(co
     folds = [set(split["val"]) for split in read(dataset)]
     assert read(convert(dataset)) == read(dataset)
     assert len(folds) == 3 and all({folders[i].name, folders[i + 1].name} in folds for i in (0, 2, 4))
+
+
+def test_a_scan_that_was_processed_anew_for_2021_stays_with_its_earlier_self(convert, tmp_path):
+    write(tmp_path / "in", ["BraTS20_Training_001", "BraTS20_Training_002", "BraTS2021_00002"])
+    (again,) = write(tmp_path / "in", ["BraTS2021_00001"])
+    for path in again.iterdir():
+        rewrite(path, lambda array: np.roll(array, 1, axis=1))
+        if "seg" not in path.name:
+            rewrite(path, lambda image: 3 * image.astype(np.float32) ** 0.9)
+    folds = sorted(split["val"] for split in read(convert(tmp_path / "in")))
+    assert folds == [["BraTS2021_00001", "BraTS20_Training_001"], ["BraTS2021_00002"], ["BraTS20_Training_002"]]
 
 
 def test_a_test_fraction_and_the_papers_split_hold_out_whole_patients(convert, tmp_path):

@@ -72,8 +72,8 @@ def bench_predict(
             f"{describe_device(device)}; {describe_machine('torch', 'nnunetv2')}.",
             "",
             *_table(costs[PEER], costs[OURS], cases),
-            "",
-            f"Before post-processing, {agreement:.1%} of the voxels that either command labels get the same label.",
+            # An untrained network's labels are noise, which any shift of its input changes.
+            *[f"\n{agreement:.1%} of the voxels that either command labels get the same label."] * bool(model),
         ]
     )
 

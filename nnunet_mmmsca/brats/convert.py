@@ -17,11 +17,12 @@ from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_dataset
 from nnunet_mmmsca.brats import records, splits
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
 from nnunet_mmmsca.brats.editions import CHANNELS, PATIENTS_KEY, official_name
-from nnunet_mmmsca.brats.identity import Identities, find_aliases, identify
+from nnunet_mmmsca.brats.identity import Identities, Likeness, find_aliases, identify, likeness_of
 from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
+from nnunet_mmmsca.brats.likeness import spans_eras
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.phantoms import PHANTOM_MARK
-from nnunet_mmmsca.brats.scans import fingerprint, read_labelled
+from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress, is_compressed, open_nifti
 from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Converted:
-    fingerprints: tuple[str, ...]
+    likeness: Likeness
     files_digest: str
     synthetic: bool
 
@@ -75,8 +76,8 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
         converted, skipped = _convert_cases(found, staged, skip_bad=options.skip_bad)
         cases = {case.name: case for case in found.cases if case.name in converted}
         identities = identify(
-            list(cases.values()),
-            {name: done.fingerprints for name, done in converted.items()},
+            cases,
+            {name: done.likeness for name, done in converted.items()},
             aliases,
             needed={name for split in own_splits for side in split.values() for name in side},
         )
@@ -120,7 +121,9 @@ def _convert_cases(found: Found, dataset: Path, *, skip_bad: bool) -> tuple[dict
         log.warning("Leaving out %d cases that a source holds out in labelsTs.", len(found.held_out))
     if found.unlabelled:
         log.warning("Leaving out %d cases that have no mask: %s.", len(found.unlabelled), listed(found.unlabelled))
-    outcomes = try_cases(partial(_convert_case, dataset), found.cases, title="Converting")
+    outcomes = try_cases(
+        partial(_convert_case, dataset, coarse_too=spans_eras(found.cases)), found.cases, title="Converting"
+    )
     by_name = {case.name: outcome for case, outcome in zip(found.cases, outcomes, strict=True)}
     converted = {name: outcome for name, outcome in by_name.items() if isinstance(outcome, _Converted)}
     problems = dict(sorted((found.problems | {n: str(e) for n, e in by_name.items() if n not in converted}).items()))
@@ -144,7 +147,7 @@ def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
     return any(count > 1 and count > schemes.count(scheme) / 4 for scheme, count in odd.items())
 
 
-def _convert_case(dataset: Path, case: Case) -> _Converted:
+def _convert_case(dataset: Path, case: Case, *, coarse_too: bool) -> _Converted:
     scan, tissues = read_labelled(case)
     grid = scan[CHANNELS[0]]
     *images, labels = _files(dataset, case.name)
@@ -155,7 +158,7 @@ def _convert_case(dataset: Path, case: Case) -> _Converted:
         else:
             target.write_bytes(compress(grid.image_of(scan[channel].voxels)))
     return _Converted(
-        fingerprints=tuple(map(fingerprint, scan.values())),
+        likeness=likeness_of(scan, coarse_too=coarse_too),
         files_digest=records.files_digest(case),
         synthetic=grid.header["descrip"] == PHANTOM_MARK,
     )

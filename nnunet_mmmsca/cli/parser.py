@@ -203,6 +203,12 @@ def _bench(parser: ArgumentParser) -> None:
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 
+    summary = "The Dice of mmsca predict beside that of nnU-Net's sliding window, on a model's validation cases."
+    add = subjects.add_parser("accuracy", help=summary, description=summary).add_argument
+    add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="cross-validated, with its dataset in nnUNet_raw")
+    add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: every finished fold")
+    add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
+
     summary = "Parameters, FLOPs, memory and time a scan, for each trainer's network on one plan."
     add = subjects.add_parser("models", help=summary, description=summary).add_argument
     add("-tr", "--trainers", nargs="+", default=["rivals"], metavar="NAME", help="default: the set rivals")

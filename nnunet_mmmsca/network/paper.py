@@ -11,6 +11,7 @@ from nnunet_mmmsca.network.plan import UNetPlan
 from nnunet_mmmsca.network.unet import MMSCAUNet
 
 SIGMA_VOXELS = 0.5
+BACKGROUND = 1e-3  # Resampling leaves values this small where the scan was zero.
 KNOTS, REACH = 241, 6  # The equalising curve is tabulated from −6 to 6 standard deviations.
 
 
@@ -45,7 +46,7 @@ class PaperUNet(MMSCAUNet):
             sides[1, index, list(classes - set(own)) if regions else -1] = 1
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
-        logits = super().forward(self.equalise(self.denoise(image.float())) * (image != 0))
+        logits = super().forward(self.equalise(self.denoise(image.float())) * (image.abs() > BACKGROUND))
         return logits if isinstance(logits, list) else self.outputs(logits)
 
     def denoise(self, image: Tensor) -> Tensor:

@@ -22,8 +22,7 @@ def ablation(comparison: Comparison) -> Table:
     ]
     return Table(
         "Ablation",
-        "All on our engine with nnU-Net's recipe. Differences are in points of mean Dice, with intervals that hold 95% "
-        "across their column.",
+        "Differences are in points of mean Dice, with intervals that hold 95% across their column.",
         ["Model", "Additions", *comparison.regions, MEAN, "Against none", "Against all"],
         rows,
         text_columns=2,
@@ -42,7 +41,7 @@ def rivals(comparison: Comparison) -> Table:
     return Table(
         "Rivals",
         "Dice, the mean HD95 over regions, and the difference in points of mean Dice, with intervals that hold 95% "
-        "across the table. All had the same patches and schedule, which may suit some better than others.",
+        "across the table. One schedule may suit some networks better than others.",
         ["Model", "Parameters (M)", "GFLOPs", *comparison.regions, MEAN, "HD95 (mm)", f"Against {FULL}"],
         rows,
     )
@@ -72,7 +71,8 @@ def grid(losses: pd.DataFrame) -> Table:
     return Table(
         "Grid of settings",
         "The loss on patients set aside from each fold's training cases, best first. The model in this report is, for "
-        "each fold, the setting with that fold's lowest loss, so no choice saw the cases that it is scored on.",
+        "each fold, the setting with that fold's lowest loss, so no choice saw the cases that it is scored on. "
+        "A loss of inf means that a run diverged.",
         ["Model", "Optimiser", "Rate", "Batch", "Mean loss", "Chosen in folds"],
         [
             [*map(str, key), *fixed([own["loss"].mean()], 4), ", ".join(map(str, own["fold"][own["chosen"]]))]
@@ -103,7 +103,8 @@ def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
             rows.append([str(label), str(name), *counts, *fixed(table.mean()), against])
     return Table(
         "Test sets",
-        "Dice of each model's ensemble of the folds above, tiled and without post-processing. Cases of a patient in "
+        "Dice in WT, TC and ET, and their mean, of each model's ensemble of the folds above, "
+        "tiled and without post-processing. Cases of a patient in "
         "the cross-validation are left out. test.csv has every measure.",
         ["Edition", "Model", "Cases", "Left out", *REGIONS, MEAN, "Against the baseline"],
         rows,

@@ -13,6 +13,7 @@ from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.report.comparison import Comparison
 from nnunet_mmmsca.report.references import patient_in, recorded_sources
 from nnunet_mmmsca.training.schedule import Schedule
+from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 
 _HEADLINES = {
     "better": "{model} is better than {baseline}.",
@@ -93,6 +94,9 @@ def cautions(comparison: Comparison) -> list[str]:
             result.append(
                 f"The log of {model.name} ends before its schedule in {_folds([int(f) for f in early.index])}."
             )
+    aside = [m.name for m in models if any((m.folder / f"fold_{fold}" / SET_ASIDE_FILE).exists() for fold in folds)]
+    if 0 < len(aside) < len(models):
+        result.append(f"Only {', '.join(aside)} set some training patients aside, and so trained on fewer.")
     if steps and steps[-1] < Schedule().steps:
         result.append(
             f"The schedule is short: {steps[-1]:,} training steps, where nnU-Net's own has {Schedule().steps:,}. "

@@ -12,15 +12,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import atomic_folder, read_json, write_json
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.runs import Run
-from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
-
-
-def set_aside_loss(run: Run) -> float:
-    loss = read_json(run.folder / SET_ASIDE_FILE)["loss"]
-    return loss if math.isfinite(loss) else math.inf
 
 
 def choose(runs: Sequence[Run]) -> list[Run]:
@@ -29,7 +24,10 @@ def choose(runs: Sequence[Run]) -> list[Run]:
     for run in runs:
         if run.candidate:
             contests.setdefault((run.trainer, run.fold), []).append(run)
-    return [replace(min(each, key=set_aside_loss), candidate=False) for each in contests.values()]
+    winners = [min(each, key=lambda run: run.set_aside_loss) for each in contests.values()]
+    if lost := [run for run in winners if run.set_aside_loss == math.inf]:
+        raise MMSCAError(f"Every setting of {lost[0].trainer} diverged in fold {lost[0].fold}.")
+    return [replace(run, candidate=False) for run in winners]
 
 
 def losses(runs: Sequence[Run], winners: Sequence[Run]) -> pd.DataFrame:
@@ -41,7 +39,7 @@ def losses(runs: Sequence[Run], winners: Sequence[Run]) -> pd.DataFrame:
             "rate": str(run.variant.settings.initial_lr or ""),
             "batch": str(run.variant.settings.patches_per_update or ""),
             "fold": run.fold,
-            "loss": set_aside_loss(run),
+            "loss": run.set_aside_loss,
             "chosen": run.folder in won,
         }
         for run in runs

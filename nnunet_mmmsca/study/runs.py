@@ -1,5 +1,6 @@
 """One fold of one model."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.training.lookup import find_trainer
-from nnunet_mmmsca.training.settings import Settings
+from nnunet_mmmsca.training.settings import SET_ASIDE_FILE, Settings
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,15 @@ class Run:
     @property
     def finished(self) -> bool:
         if self.candidate:
-            return self.trained
+            return self.trained or ((self.folder / SET_ASIDE_FILE).exists() and self.set_aside_loss == math.inf)
         wanted = [f"{case}.npz" for case in self.validation_cases if self.save_probabilities]
         return all((self.folder / "validation" / name).exists() for name in ["summary.json", *wanted])
+
+    @property
+    def set_aside_loss(self) -> float:
+        """Infinite if the training diverged."""
+        loss = read_json(self.folder / SET_ASIDE_FILE)["loss"]
+        return loss if loss is not None and math.isfinite(loss) else math.inf
 
     @property
     def work(self) -> int:

@@ -1,19 +1,19 @@
 """Scoring each model's fold ensemble on cases from outside the cross-validation."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
 from nnunet_mmmsca.brats.editions import official_name
-from nnunet_mmmsca.brats.identity import find_aliases, patient_traits
+from nnunet_mmmsca.brats.identity import Likeness, find_aliases, group_by_patient, likeness_of
+from nnunet_mmmsca.brats.likeness import spans_eras
 from nnunet_mmmsca.brats.masks import Mask
-from nnunet_mmmsca.brats.scans import fingerprint, read_labelled
+from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.brats.sources import Source
-from nnunet_mmmsca.brats.splits import join
 from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.outputs import OutputFolder
@@ -49,32 +49,40 @@ def find_test_set(
     if others.unlabelled:
         log.warning("Not testing on %d cases without a mask: %s.", len(others.unlabelled), listed(others.unlabelled))
     cases = {f"own/{case.name}": case for case in own} | {f"test/{case.name}": case for case in others.cases}
-    outcomes = dict(zip(cases, try_cases(_fingerprints, list(cases.values()), title="Matching patients"), strict=True))
-    problems = [
-        *others.problems.values(),
-        *(str(e) for key, e in outcomes.items() if key.startswith("test/") and isinstance(e, MMSCAError)),
-    ]
-    if not options.conversion.skip_bad:
-        raise_if_any(problems, advice="--skip-bad leaves bad cases out.")
-    for problem in problems:
-        log.warning("Skipped: %s", problem)
-    aliases = find_aliases([*pooled, *tested])
-    sound = {key: prints for key, prints in outcomes.items() if isinstance(prints, tuple)}
-    patients = join({key: patient_traits(case, sound.get(key, ()), aliases) for key, case in cases.items()})
+    likenesses = _likenesses(cases, others, skip_bad=options.conversion.skip_bad)
+    patients = group_by_patient(cases, likenesses, find_aliases([*pooled, *tested]))
     patient_of = {key: keys[0] for keys in patients for key in keys}
     splits = read_json(workspace.raw / "splits_final.json")
     seen = {patient_of[f"own/{official_name(name)}"] for split in splits for side in split.values() for name in side}
-    chosen = {case.name: key for key in sound if (case := cases[key]).name in held_out or key.startswith("test/")}
+    chosen = {cases[key].name: key for key in likenesses if cases[key].name in held_out or key.startswith("test/")}
     if tested and not any(key.startswith("test/") for key in chosen.values()):
         raise MMSCAError("The sources after --test hold no sound case with a mask.")
     rows = {
         name: {"set": _set_of(cases[key], key), "patient": patient_of[key], "seen": patient_of[key] in seen}
         for name, key in chosen.items()
     }
-    return TestSet(
-        [cases[key] for name, key in chosen.items() if not rows[name]["seen"]],
-        pd.DataFrame.from_dict(rows, orient="index"),
+    unseen = [cases[key] for name, key in chosen.items() if not rows[name]["seen"]]
+    return TestSet(unseen, pd.DataFrame.from_dict(rows, orient="index"))
+
+
+def _likenesses(cases: Mapping[str, Case], tested: Found, *, skip_bad: bool) -> dict[str, Likeness]:
+    """Of the sound cases. A bad test case shows here, before any training."""
+    coarse_too = spans_eras(cases.values())
+    found = try_cases(
+        lambda case: likeness_of(read_labelled(case)[0], coarse_too=coarse_too),
+        list(cases.values()),
+        title="Matching patients",
     )
+    outcomes = dict(zip(cases, found, strict=True))
+    problems = list(tested.problems.values())
+    problems += [
+        str(each) for key, each in outcomes.items() if key.startswith("test/") and isinstance(each, MMSCAError)
+    ]
+    if not skip_bad:
+        raise_if_any(problems, advice="--skip-bad leaves bad cases out.")
+    for problem in problems:
+        log.warning("Skipped: %s", problem)
+    return {key: each for key, each in outcomes.items() if isinstance(each, Likeness)}
 
 
 def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, *, device: str) -> pd.DataFrame:
@@ -103,11 +111,6 @@ def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, 
             )
             tables.append(pd.concat([keys, scores], axis=1))
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["model", "folder", "set", "case"])
-
-
-def _fingerprints(case: Case) -> tuple[str, ...]:
-    scan, _ = read_labelled(case)
-    return tuple(map(fingerprint, scan.values()))
 
 
 def _set_of(case: Case, key: str) -> str:

@@ -13,9 +13,12 @@ from pathlib import Path
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
 
+from nnunet_mmmsca.errors import DivergedError
+from nnunet_mmmsca.files import write_json
 from nnunet_mmmsca.study.workspace import DATASET
 from nnunet_mmmsca.training.engine.memory import keep_freed_memory
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
+from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 
 
 def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probabilities: bool, validate: bool) -> None:
@@ -28,8 +31,13 @@ def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probab
         keep_freed_memory(trainer.configuration_manager, bytes_per_value=4)
     trained = Path(trainer.output_folder, "checkpoint_final.pth").exists()
     maybe_load_checkpoint(trainer, continue_training=not trained, validation_only=trained)
-    if not trained:
-        trainer.run_training()
+    try:
+        if not trained:
+            trainer.run_training()
+    except DivergedError:
+        if validate:
+            raise
+        write_json(Path(trainer.output_folder, SET_ASIDE_FILE), {"loss": None})  # A grid may well hold such settings.
     if not validate:
         return
     Path(trainer.output_folder, "validation", "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.

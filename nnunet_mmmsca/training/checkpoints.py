@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.files import atomic_file
 
 KEPT = "The last good checkpoint, if there is one, is kept, and --c continues from it."
@@ -16,7 +16,7 @@ KEPT = "The last good checkpoint, if there is one, is kept, and --c continues fr
 
 def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
     if not torch.stack([weight.isfinite().all() for weight in checkpoint["network_weights"].values()]).all():
-        raise MMSCAError(f"Training diverged: the weights are no longer finite. {KEPT}")
+        raise DivergedError(f"Training diverged: the weights are no longer finite. {KEPT}")
     try:
         with atomic_file(path) as partial, partial.open("wb") as file:
             torch.save(checkpoint, file)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import distributed
 
 from nnunet_mmmsca.brats.editions import PATIENTS_KEY, patient_of
 from nnunet_mmmsca.brats.splits import draw, join
@@ -62,5 +63,8 @@ class JudgedTrainer(EngineTrainer):
         count = JUDGING_EPOCHS * self.num_val_iterations_per_epoch
         loss = np.mean([self.validation_step(batch)["loss"] for batch in itertools.islice(batches, count)])
         close_loader(batches)
+        if self.is_ddp:
+            distributed.all_reduce(total := torch.tensor(loss, device=self.device))
+            loss = total.item() / distributed.get_world_size()
         if self.local_rank == 0:
             write_json(Path(self.output_folder, SET_ASIDE_FILE), {"loss": float(loss), "cases": self._set_aside})

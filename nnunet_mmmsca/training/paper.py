@@ -14,7 +14,7 @@ from batchgeneratorsv2.transforms.utils.random import RandomTransform
 from batchgeneratorsv2.transforms.utils.seg_to_regions import ConvertSegmentationToRegionsTransform
 from nnunetv2.training.loss.deep_supervision import DeepSupervisionWrapper
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn import functional
 
 from nnunet_mmmsca.brats.labels import REGIONS
@@ -37,7 +37,10 @@ class WeightedCrossEntropy(nn.Module):
         self.weights = weights  # A view of the network's buffer, so that it follows fitting and loading.
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return functional.cross_entropy(logits[:, : len(self.weights)], target[:, 0].long(), self.weights)
+        """torch would divide by this batch's own weights, which differ between accumulated batches and ranks."""
+        classes = len(self.weights)
+        losses = functional.cross_entropy(logits[:, :classes], target[:, 0].long(), self.weights, reduction="none")
+        return losses.mean() / classes
 
 
 class MMSCATrainer_paper(JudgedTrainer):
@@ -66,6 +69,10 @@ class MMSCATrainer_paper(JudgedTrainer):
         if labels.has_ignore_label or labels.all_labels[-1] > labels.num_segmentation_heads:
             raise MMSCAError(
                 "The paper's recipe needs a dataset without an ignore label, and no more labels than regions."
+            )
+        if "NoNormalization" in self.configuration_manager.normalization_schemes:
+            raise MMSCAError(
+                "The paper's recipe equalises standardised images, and these plans leave some as they are."
             )
         self.oversample_foreground_percent = 0.5
         super().initialize()
@@ -97,6 +104,16 @@ class MMSCATrainer_paper(JudgedTrainer):
             if value and (tissue in REGIONS["TC"] or not scheme.is_brats)
         ]
 
+    def resume_state(self) -> dict[str, Any]:
+        return super().resume_state() | {"steps_per_epoch": self.num_iterations_per_epoch}
+
+    def load_checkpoint(self, filename: str) -> None:
+        super().load_checkpoint(filename)
+        if (self._resumed or {}).get("steps_per_epoch") != self.num_iterations_per_epoch:
+            raise MMSCAError(
+                f"The plans now give epochs of another length than {filename} had. Use a new configuration."
+            )
+
     def on_train_start(self) -> None:
         super().on_train_start()
         if self._resumed is None:
@@ -114,6 +131,8 @@ class MMSCATrainer_paper(JudgedTrainer):
             inside = [denoised[raw != 0] for denoised, raw in channels]
             samples.append([values[:: 1 + len(values) // VALUES_PER_BATCH].clone() for values in inside])
         close_loader(batches)
+        if self.is_ddp:  # nnU-Net gives the oversampled patches to the last ranks.
+            distributed.all_reduce(counts)
         network.fit_curves([torch.cat(channel) for channel in zip(*samples, strict=True)])
         weights.copy_(counts.sum() / torch.where(counts > 0, counts, counts[counts > 0].min()))
         self.print_to_log_file("Class weights", [round(weight, 1) for weight in weights.tolist()])

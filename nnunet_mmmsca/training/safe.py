@@ -16,7 +16,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.training.checkpoints import KEPT, random_state, restore_random_state, write_checkpoint
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
 from nnunet_mmmsca.training.settings import Settings, no_settings_in
@@ -148,7 +148,7 @@ class SafeTrainer(nnUNetTrainer):
         losses = [float(loss) for loss in self._losses]
         last = losses[-NON_FINITE_STEPS:]
         if len(last) == min(NON_FINITE_STEPS, self.num_iterations_per_epoch) and not any(map(math.isfinite, last)):
-            raise MMSCAError(f"Training diverged: the loss was not finite for {len(last)} steps in a row. {KEPT}")
+            raise DivergedError(f"Training diverged: the loss was not finite for {len(last)} steps in a row. {KEPT}")
         return losses
 
     def save_checkpoint(self, filename: str) -> None:
