@@ -22,6 +22,17 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def brief(study):
+    """What --epochs 1 then finds in the plans."""
+    add_configuration(
+        study,
+        "3d_fullres_tiny_1epochs",
+        inherits_from="3d_fullres_tiny_2epochs",
+        num_epochs=1,
+        num_iterations_per_epoch=30,
+    )
+
+
 def test_sets_share_their_trainers_and_the_papers_grid_has_27_settings():
     trainers = StudyOptions(trainers=["ablation", "rivals"]).trainers
     assert trainers[0] == "FastUNetTrainer" and len(trainers) == len(set(trainers)) == 13
@@ -41,13 +52,7 @@ def test_the_ablation_and_the_rivals_get_their_tables(mmsca, tmp_path):
 
 
 def test_seeds_are_averaged_and_their_spread_is_shown(mmsca, study):
-    add_configuration(
-        study,
-        "3d_fullres_tiny_1epochs",
-        inherits_from="3d_fullres_tiny_2epochs",
-        num_epochs=1,
-        num_iterations_per_epoch=30,
-    )
+    brief(study)
     mmsca(
         "study", "--demo", "-o", study, "-f", 0, "--epochs", 1, "-tr", "MMSCATrainer", "--seeds", 1, 2, "-device", "cpu"
     )
@@ -62,13 +67,7 @@ def test_seeds_are_averaged_and_their_spread_is_shown(mmsca, study):
 
 
 def test_a_grid_is_ranked_on_set_aside_patients_and_only_its_winner_meets_the_reported_ones(mmsca, study):
-    add_configuration(
-        study,
-        "3d_fullres_tiny_1epochs",
-        inherits_from="3d_fullres_tiny_2epochs",
-        num_epochs=1,
-        num_iterations_per_epoch=30,
-    )
+    brief(study)
     arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 1, "-tr", "MMSCATrainer", "-device", "cpu")
     mmsca(*arguments, "--optimizer", "adamw", "--lr", 1e-7, 1e-2, 1e30, "--batch", 4)
     assert [(row[2], row[-1]) for row in rows_of(study / "report", "Grid of settings")] == [

@@ -1,30 +1,20 @@
 """The cases in the sources, each with one file for each of its parts."""
 
-import functools
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from nnunet_mmmsca.brats.editions import (
-    CHANNELS,
-    DECATHLON_CHANNELS,
-    MASK_SUFFIX,
-    PATIENTS_KEY,
-    Edition,
-    edition_of,
-    official_name,
-)
+from nnunet_mmmsca.brats.descriptions import described_channels, described_patient
+from nnunet_mmmsca.brats.editions import CHANNELS, DECATHLON_CHANNELS, MASK_SUFFIX, Edition, edition_of, official_name
 from nnunet_mmmsca.brats.labelling import Labelling, label_groups, require_one_kind
 from nnunet_mmmsca.brats.layouts import Group, merge
-from nnunet_mmmsca.brats.names import MASK, STACK, classify, is_case_name, nifti_stem, role_named
-from nnunet_mmmsca.brats.schemes import Scheme, dataset_folder
+from nnunet_mmmsca.brats.names import MASK, STACK, classify, is_case_name, nifti_stem
+from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -86,11 +76,11 @@ def find_labelled(sources: Sequence[Source], *, editions: Sequence[str] = (), la
             images, stack = _images(group, labelling.edition, CHANNELS, None)
             if not group.masks:
                 raise _missing(group, labelling.edition, [MASK])
-            mask = group.only(group.mask_role)
-            case = Case(group.name, images, labelling.edition, stack, mask, labelling.scheme, _patient(group))
-            (found.cases if case.scheme and case.scheme.is_only_brats and not case.scheme.ignored else unknown).append(
-                case
-            )
+            mask, scheme = group.only(group.mask_role), labelling.scheme
+            patient = group.patient or described_patient(mask.parent, group.name)
+            known = scheme and scheme.is_only_brats and not scheme.ignored
+            case = Case(group.name, images, labelling.edition, stack, mask, scheme, patient)
+            (found.cases if known else unknown).append(case)
         except MMSCAError as error:
             found.problems[group.name] = str(error)
     if unknown:
@@ -114,12 +104,6 @@ def case_of_files(images: Mapping[str, Path], name: str | None = None) -> Case:
         raise MMSCAError(f"A case needs a name that a file can have, not {name!r}.")
     own = official_name(named.case if named else nifti_stem(path.name) or path.stem)
     return Case(name or own, images, edition_of(name or own) or edition_of(own))
-
-
-def declared_channels(dataset: Mapping[str, Any]) -> tuple[str, ...]:
-    """In order, and spelt as in CHANNELS where they are recognised."""
-    names = dataset.get("channel_names") or dataset.get("modality") or {}
-    return tuple(role_named(names[key].strip()) or names[key] for key in sorted(names, key=int))
 
 
 def _pooled(
@@ -164,10 +148,10 @@ def _images(
         raise MMSCAError(f"{group.name} has no scan or mask that is named like one in {group.folder}.")
     digits = sorted(role for role in group.files if role.isdecimal())
     if STACK in group.files:
-        order = _described_channels(group.files[STACK][0].parent) or DECATHLON_CHANNELS
+        order = described_channels(group.files[STACK][0].parent) or DECATHLON_CHANNELS
         roles = dict.fromkeys(order, STACK)
     elif digits and not group.files.keys() >= set(channels):
-        described = _described_channels(group.files[digits[0]][0].parent) or numbering
+        described = described_channels(group.files[digits[0]][0].parent) or numbering
         if described is None:
             raise MMSCAError(f"No dataset.json says which sequence {group.files[digits[0]][0]} is.")
         roles = {channel: str(index) for index, channel in enumerate(described)}
@@ -179,43 +163,13 @@ def _images(
     return {channel: group.only(role) for channel, role in wanted.items()}, tuple(roles) if STACK in group.files else ()
 
 
-def _patient(group: Group) -> str | None:
-    """From a CSV, or from a dataset that we converted earlier."""
-    return group.patient or _description(group.masks[0].parent)[1].get(group.name)
-
-
-def _described_channels(folder: Path) -> tuple[str, ...] | None:
-    return channels if set(channels := _description(folder)[0]) & set(CHANNELS) else None
-
-
-def _description(folder: Path) -> tuple[tuple[str, ...], dict[str, str]]:
-    """The channels and patients. Only of a dataset's own folders: a `dataset.json` in any other is of predictions."""
-    described = dataset_folder(folder) if re.fullmatch("(images|labels)T[rs]", folder.name) else None
-    return _read_description(file := described / "dataset.json", file.stat().st_mtime_ns) if described else ((), {})
-
-
-@functools.lru_cache(maxsize=4)
-def _read_description(file: Path, modified: int) -> tuple[tuple[str, ...], dict[str, str]]:
-    dataset = read_json(file)
-    try:
-        return declared_channels(dataset), dataset.get(PATIENTS_KEY, {})
-    except (AttributeError, TypeError, ValueError) as error:
-        raise MMSCAError(f"{file} does not list its channels as nnU-Net does, by number.") from error
-
-
 def _missing(group: Group, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:
-    suffixes = (
-        dict(zip(CHANNELS, edition.suffixes, strict=True), seg=MASK_SUFFIX) if edition and edition.suffixes else {}
-    )
-    names = [
-        edition.file_name(group.name, suffixes[role])
-        if edition and role in suffixes
-        else f"{group.name}_000{role}.nii.gz"
-        if role.isdecimal()
-        else f"its {role} file"
-        for role in roles
-    ]
-    return MMSCAError(f"{group.name} is missing {', '.join(names)} in {group.folder}.")
+    names = {digit: f"{group.name}_000{digit}.nii.gz" for digit in roles if digit.isdecimal()}
+    if edition and edition.suffixes:
+        suffixes = zip((*CHANNELS, MASK), (*edition.suffixes, MASK_SUFFIX), strict=True)
+        names |= {role: edition.file_name(group.name, suffix) for role, suffix in suffixes}
+    files = ", ".join(names.get(role, f"its {role} file") for role in roles)
+    return MMSCAError(f"{group.name} is missing {files} in {group.folder}.")
 
 
 def _needs_mask(group: Group, source: Source) -> bool:

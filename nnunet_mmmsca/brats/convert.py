@@ -14,10 +14,10 @@ from nnunetv2.dataset_conversion.generate_dataset_json import generate_dataset_j
 from nnunetv2.paths import nnUNet_raw
 from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
 
-from nnunet_mmmsca.brats import records, splits
+from nnunet_mmmsca.brats import placement, records
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
-from nnunet_mmmsca.brats.editions import CHANNELS, PATIENTS_KEY, official_name
-from nnunet_mmmsca.brats.identity import Identities, Likeness, find_aliases, identify, likeness_of
+from nnunet_mmmsca.brats.editions import CHANNELS, PATIENTS_KEY
+from nnunet_mmmsca.brats.identity import Likeness, find_aliases, identify, likeness_of
 from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
 from nnunet_mmmsca.brats.likeness import spans_eras
 from nnunet_mmmsca.brats.options import ConversionOptions
@@ -71,7 +71,7 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
     found = find_labelled(sources, editions=options.editions, label_maps=options.label_maps)
     found = found.for_training()
     aliases = find_aliases(sources)
-    own_splits = _own_splits(options.splits, found) if isinstance(options.splits, Path) else []
+    own_splits = placement.own_splits(options.splits, found) if isinstance(options.splits, Path) else []
     with atomic_folder(folder) as staged:
         converted, skipped = _convert_cases(found, staged, skip_bad=options.skip_bad)
         cases = {case.name: case for case in found.cases if case.name in converted}
@@ -81,9 +81,9 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
             aliases,
             needed={name for split in own_splits for side in split.values() for name in side},
         )
-        _drop_copies(staged, identities)
+        placement.drop_copies(staged, identities)
         patient_of = {name: names[0] for names in identities.patients for name in names}
-        test = _split(staged, identities.patients, patient_of, own_splits, options)
+        test = placement.split(staged, identities.patients, patient_of, own_splits, options)
         entries = {
             name: {
                 "edition": case.edition and case.edition.name,
@@ -101,16 +101,6 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
         _describe(staged, [cases[name] for name in entries], len(test), patient_of, labels=labels, synthetic=synthetic)
     held_out = f" {len(test)} cases are held out in imagesTs and labelsTs." if test else ""
     log.info("Converted %d cases of %d patients.%s", len(entries), len(identities.patients), held_out)
-
-
-def _own_splits(file: Path, found: Found) -> list[splits.Split]:
-    """Spelt as the sources spell the cases."""
-    known = {name.casefold(): name for name in (*(case.name for case in found.cases), *found.problems)}
-    given = splits.read_splits(file)
-    named = {name for split in given for side in split.values() for name in side}
-    if unknown := [official_name(name) for name in named if name.casefold() not in known]:
-        raise MMSCAError(f"{file} names cases that the sources do not hold: {listed(unknown)}.")
-    return [{side: [known[name.casefold()] for name in names] for side, names in split.items()} for split in given]
 
 
 def _convert_cases(found: Found, dataset: Path, *, skip_bad: bool) -> tuple[dict[str, _Converted], dict[str, str]]:
@@ -150,7 +140,7 @@ def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
 def _convert_case(dataset: Path, case: Case, *, coarse_too: bool) -> _Converted:
     scan, tissues = read_labelled(case)
     grid = scan[CHANNELS[0]]
-    *images, labels = _files(dataset, case.name)
+    *images, labels = placement.case_files(dataset, case.name)
     labels.write_bytes(compress(grid.image_of(tissues)))
     for channel, target in zip(CHANNELS, images, strict=True):
         if not case.stack and _can_copy(case.images[channel], grid):
@@ -169,50 +159,6 @@ def _can_copy(path: Path, grid: Volume) -> bool:
     with open_nifti(path, header_only=True) as image:
         zooms = image.header.get_zooms(), grid.image_of(grid.voxels).header.get_zooms()
         return is_compressed(path) and zooms[0] == zooms[1] and np.array_equal(image.affine, grid.affine)
-
-
-def _files(dataset: Path, name: str, part: str = "Tr") -> list[Path]:
-    images = [dataset / f"images{part}" / f"{name}_{channel:04d}.nii.gz" for channel in range(len(CHANNELS))]
-    return [*images, dataset / f"labels{part}" / f"{name}.nii.gz"]
-
-
-def _drop_copies(dataset: Path, identities: Identities) -> None:
-    for name in identities.copies:
-        for file in _files(dataset, name):
-            file.unlink()
-    if pairs := [f"{name} (as {used})" for name, used in identities.copies.items()]:
-        log.warning("%d scans are already there under another name, and are used once: %s.", len(pairs), listed(pairs))
-
-
-def _split(
-    dataset: Path,
-    patients: splits.Patients,
-    patient_of: Mapping[str, str],
-    own: list[splits.Split],
-    options: ConversionOptions,
-) -> list[str]:
-    """Writes the folds, and returns the cases that it has moved to the test set."""
-    drawn = splits.draw(patients, splits.PAPER_SHARES if options.splits == "paper" else {"test": options.test_fraction})
-    sides = {side: sorted(name for names in group for name in names) for side, group in drawn.items()}
-    if own:
-        folds = [{side: [name for name in names if name in patient_of] for side, names in s.items()} for s in own]
-        if not all(names for fold in folds for names in fold.values()):
-            raise MMSCAError(f"Without the bad cases, a fold of {options.splits} would have an empty side.")
-        for leak in splits.leaks(folds, patient_of.__getitem__):
-            log.warning("%s leaks a patient. %s", options.splits, leak)
-        if unused := patient_of.keys() - {name for fold in folds for names in fold.values() for name in names}:
-            log.warning("No fold of %s uses %s.", options.splits, listed(unused))
-    elif options.splits == "paper":
-        folds = [{"train": sides["train"], "val": sides["val"]}]
-    else:
-        folds = splits.make_splits(drawn["train"]) if len(drawn["train"]) > 1 else []
-    if folds:
-        write_json(dataset / "splits_final.json", folds)
-    for name in sides["test"]:
-        for file, target in zip(_files(dataset, name), _files(dataset, name, "Ts"), strict=True):
-            target.parent.mkdir(exist_ok=True)
-            file.rename(target)
-    return sides["test"]
 
 
 def _describe(

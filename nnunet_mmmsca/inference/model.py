@@ -16,7 +16,7 @@ from nnunetv2.inference.export_prediction import convert_predicted_logits_to_seg
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import Tensor, nn
 
-from nnunet_mmmsca.brats.cases import declared_channels
+from nnunet_mmmsca.brats.descriptions import declared_channels
 from nnunet_mmmsca.brats.scans import Scan
 from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.brats.volumes import LPS, RAS, Volume

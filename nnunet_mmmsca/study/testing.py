@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
@@ -96,14 +97,7 @@ def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, 
             )
             folder = workspace.test / model.folder.name
             predict_cases(segmenter, Found(test.unseen), OutputFolder(folder))
-            pairs = [
-                Pair(
-                    case.name, Mask(case.mask, case.scheme, case.edition), Mask(folder / f"{case.name}.nii.gz", written)
-                )
-                for case in test.unseen
-                if case.mask and case.scheme
-                for written in [Scheme.of_edition(segmenter.edition_for(case.edition, wanted=None))]
-            ]
+            pairs = [_pair(case, folder, segmenter) for case in test.unseen]
             with cache_beside(folder / "scores") as cache:
                 scores = score_pairs(pairs, cache).cases
             keys = pd.DataFrame(
@@ -111,6 +105,12 @@ def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, 
             )
             tables.append(pd.concat([keys, scores], axis=1))
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["model", "folder", "set", "case"])
+
+
+def _pair(case: Case, folder: Path, segmenter: Segmenter) -> Pair:
+    assert case.mask and case.scheme
+    written = Scheme.of_edition(segmenter.edition_for(case.edition, wanted=None))
+    return Pair(case.name, Mask(case.mask, case.scheme, case.edition), Mask(folder / f"{case.name}.nii.gz", written))
 
 
 def _set_of(case: Case, key: str) -> str:
