@@ -39,7 +39,8 @@ def scores_of(*models, reference=None):
 
 def test_dice_per_case_fold_and_overall_with_the_paired_difference(compare, tmp_path):
     models = write_model(tmp_path, "nnUNetTrainer"), write_model(tmp_path, "MMSCATrainer", WORSE)
-    next(tmp_path.rglob("gt_segmentations")).with_name("splits_final.json").write_text("[{}, {}]")
+    splits = [{"train": CASES[2:], "val": CASES[:2]}, {"train": CASES[:2], "val": CASES[2:]}]
+    next(tmp_path.rglob("gt_segmentations")).with_name("splits_final.json").write_text(json.dumps(splits))
     cases, report = compare(*models)
     assert len(cases) == 2 * 4 * 5
     assert cases.groupby("case")["fold"].first().tolist() == [0, 0, 1, 1]
@@ -50,6 +51,15 @@ def test_dice_per_case_fold_and_overall_with_the_paired_difference(compare, tmp_
     assert "| nnUNetTrainer | 1.00 | 1.33 |" in report  # TC and ET are too small to be lesions, and so tie.
     assert "| MMSCATrainer | 2.00 | 1.67 |" in report
     assert "synthetic" not in report and "short" not in report and "incomplete" not in report
+    assert "leak" not in report
+
+
+def test_folds_that_leak_a_patient_are_flagged(compare, tmp_path):
+    scans = ["BraTS-GLI-00001-000", "BraTS-GLI-00001-001"]
+    model = write_model(tmp_path, "nnUNetTrainer", folds={0: scans[:1]})
+    splits = [{"train": scans[1:], "val": scans[:1]}]
+    next(tmp_path.rglob("gt_segmentations")).with_name("splits_final.json").write_text(json.dumps(splits))
+    assert f"validates on {scans[0]} and trains on {scans[1]}" in compare(model)[1]
 
 
 @pytest.mark.parametrize(
