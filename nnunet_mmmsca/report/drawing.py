@@ -25,7 +25,7 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "mmsca",
     "pdf.fonttype": 42,
 }
-# Grey for the baseline, then Okabe and Ito's colours, which colour-blind readers can tell apart.
+# Grey for the baseline, then Okabe and Ito's colours, which colour-blind readers can tell apart, then some spares.
 _COLOURS = (
     "#555555",
     "#0072b2",
@@ -37,6 +37,9 @@ _COLOURS = (
     "#000000",
     "#882255",
     "#999933",
+    "#332288",
+    "#44aa99",
+    "#aa4499",
 )
 
 

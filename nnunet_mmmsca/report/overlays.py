@@ -1,5 +1,6 @@
 """The masks of the best, the median and the worst case, drawn on their scans."""
 
+import math
 import textwrap
 from pathlib import Path
 
@@ -20,8 +21,8 @@ def overlays(comparison: Comparison) -> Picture:
     dice = pd.DataFrame({name: comparison.by_case(name, "dice").iloc[:, -1] for name in comparison.names})
     order = dice.mean(axis=1).sort_values(ascending=False, kind="stable").index
     chosen = {"Best": order[0], "Median": order[len(order) // 2], "Worst": order[-1]}
-    columns = 1 + len(comparison.names)
-    figure = Figure(figsize=(WIDTH_INCHES, 3 * min(2.3, 1.25 * WIDTH_INCHES / columns) + 0.6))
+    rows, columns = _layout(1 + len(comparison.names))
+    figure = Figure(figsize=(WIDTH_INCHES, 3 * rows * min(2.3, 1.25 * WIDTH_INCHES / columns) + 0.6))
     scans = [
         _draw_case(row, comparison, case, rank, dice.loc[case])
         for row, (rank, case) in zip(figure.subfigures(3, squeeze=False).flat, chosen.items(), strict=True)
@@ -48,10 +49,19 @@ def _draw_case(row: SubFigure, comparison: Comparison, case: str, rank: str, dic
     level = int(np.count_nonzero(labels[0], axis=(0, 1)).argmax())
     x, y, _ = bounding_box((background != 0) | np.any(labels, axis=0))
     row.suptitle(f"{rank}: {case}", x=0.01, ha="left", fontsize=10, fontweight="bold")
-    for panel, title, each in zip(row.subplots(1, len(masks)), titles, labels, strict=True):
+    panels = list(row.subplots(*_layout(len(masks))).flat)
+    for unused in panels[len(masks) :]:
+        unused.remove()
+    for panel, title, each in zip(panels, titles, labels, strict=False):
         draw_slice(panel, background[x, y, level].T, each[x, y, level].T, aspect=grid.spacing[1] / grid.spacing[0])
         panel.set_title(title, fontsize=8)
     return found
+
+
+def _layout(panels: int) -> tuple[int, int]:
+    """Rows and columns. More than five titles in a row would run into each other."""
+    rows = math.ceil(panels / 5)
+    return rows, math.ceil(panels / rows)
 
 
 def _read(path: Path) -> Volume:
