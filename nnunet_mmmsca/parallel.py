@@ -21,7 +21,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def try_cases(work: Callable[[Item], Result], cases: Sequence[Item], *, title: str) -> list[Result | MMSCAError]:
+def try_cases(
+    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, most: int = MAX_THREADS
+) -> list[Result | MMSCAError]:
     """Map in threads (decompression and NumPy release the GIL) and show progress. A bad case yields its error."""
 
     def attempt(case: Item) -> Result | MMSCAError:
@@ -30,16 +32,18 @@ def try_cases(work: Callable[[Item], Result], cases: Sequence[Item], *, title: s
         except MMSCAError as error:
             return type(error)(str(error))  # The traceback would keep the case's voxels in memory.
 
-    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
+    pool = ThreadPoolExecutor(min(usable_cores(), most))
     try:
         return list(tqdm(pool.map(attempt, cases), title, len(cases), unit="case", **progress_style()))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def map_cases(work: Callable[[Item], Result], cases: Sequence[Item], *, title: str) -> list[Result]:
+def map_cases(
+    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, most: int = MAX_THREADS
+) -> list[Result]:
     """Reports every bad case together."""
-    outcomes = try_cases(work, cases, title=title)
+    outcomes = try_cases(work, cases, title=title, most=most)
     raise_if_any([str(each) for each in outcomes if isinstance(each, MMSCAError)])
     return [each for each in outcomes if not isinstance(each, MMSCAError)]
 

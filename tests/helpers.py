@@ -94,3 +94,19 @@ def architecture(*, axes=3, widths=(8, 16, 24), residual=False, **options):
         | options,
         "_kw_requires_import": ["conv_op", "norm_op", "dropout_op", "nonlin"],
     }
+
+
+def rows_of(report, title):
+    section = (report / "report.md").read_text().split(f"## {title}\n")[1].split("\n## ")[0]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in section.splitlines() if "|" in line][2:]
+
+
+def brief(study):
+    """What --epochs 1 then finds in the plans."""
+    add_configuration(
+        study,
+        "3d_fullres_tiny_1epochs",
+        inherits_from="3d_fullres_tiny_2epochs",
+        num_epochs=1,
+        num_iterations_per_epoch=30,
+    )

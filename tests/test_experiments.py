@@ -5,32 +5,16 @@ import json
 import pandas as pd
 import pytest
 from downloads import reorient
-from helpers import DATASET, add_configuration, snapshot
+from helpers import DATASET, brief, rows_of, snapshot
 from results_folders import mask, write_model
 
 from nnunet_mmmsca.brats.phantoms import write_phantom, write_phantoms
 from nnunet_mmmsca.study.options import PAPER_GRID, StudyOptions
 
 
-def rows_of(report, title):
-    section = (report / "report.md").read_text().split(f"## {title}\n")[1].split("\n## ")[0]
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in section.splitlines() if "|" in line][2:]
-
-
 @pytest.fixture(autouse=True)
 def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
-
-
-def brief(study):
-    """What --epochs 1 then finds in the plans."""
-    add_configuration(
-        study,
-        "3d_fullres_tiny_1epochs",
-        inherits_from="3d_fullres_tiny_2epochs",
-        num_epochs=1,
-        num_iterations_per_epoch=30,
-    )
 
 
 def test_sets_share_their_trainers_and_the_papers_grid_has_27_settings():

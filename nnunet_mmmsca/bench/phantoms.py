@@ -15,7 +15,7 @@ from nnunet_mmmsca.study import prepare
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.training.lookup import build_network
+from nnunet_mmmsca.training.lookup import build_network, find_trainer
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ def write_untrained(workspace: Workspace, experiment: Experiment, trainer: str, 
     for fold in folds:
         (model / f"fold_{fold}").mkdir(parents=True, exist_ok=True)
         checkpoint = {
-            "network_weights": build_network(trainer, plans, experiment.configuration, dataset).state_dict(),
+            "network_weights": build_network(
+                find_trainer(trainer), plans, experiment.configuration, dataset
+            ).state_dict(),
             "init_args": {"configuration": experiment.name},
             "trainer_name": trainer,
             "inference_allowed_mirroring_axes": (0, 1, 2),

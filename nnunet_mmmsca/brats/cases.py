@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_mmmsca.brats.descriptions import described_channels, described_patient
+from nnunet_mmmsca.brats.doubts import Neighbours
 from nnunet_mmmsca.brats.editions import CHANNELS, DECATHLON_CHANNELS, MASK_SUFFIX, Edition, edition_of, official_name
 from nnunet_mmmsca.brats.labelling import Labelling, label_groups, require_one_kind
 from nnunet_mmmsca.brats.layouts import Group, merge
 from nnunet_mmmsca.brats.names import MASK, STACK, classify, is_case_name, nifti_stem
+from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.errors import MMSCAError
@@ -31,6 +33,7 @@ class Case:
     mask: Path | None = None
     scheme: Scheme | None = None
     patient: str | None = None
+    may_lack: bool = False  # Whether a sequence may be absent: without a file, or all zeros.
 
     @property
     def files(self) -> list[Path]:
@@ -52,34 +55,38 @@ class Found:
         return replace(self, cases=[case for case in self.cases if case.name not in names], held_out=sorted(names))
 
 
-def find_scans(sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None) -> Found:
+def find_scans(
+    sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None, may_lack: bool = False
+) -> Found:
     """Cases to segment. `numbering` is the meaning of `_0000` and so on where no `dataset.json` gives it."""
-    found = Found()
+    found, neighbours = Found(), Neighbours(sources) if may_lack else None
     for group, labelling, _ in _pooled(sources, (), ()):
         try:
-            images, stack = _images(group, labelling.edition, channels, numbering)
-            found.cases.append(Case(group.name, images, labelling.edition, stack))
+            images, stack = _images(group, labelling.edition, channels, numbering, neighbours)
+            found.cases.append(
+                Case(group.name, images, labelling.edition, stack, patient=group.patient, may_lack=may_lack)
+            )
         except MMSCAError as error:
             found.problems[group.name] = str(error)
     return found
 
 
-def find_labelled(sources: Sequence[Source], *, editions: Sequence[str] = (), label_maps: Sequence[str] = ()) -> Found:
-    """Cases to train on. Give an edition or a label map once for all sources, or once for each."""
-    found = Found()
+def find_labelled(sources: Sequence[Source], options: ConversionOptions) -> Found:
+    """Cases to train on."""
+    found, neighbours = Found(), Neighbours(sources) if options.allow_missing else None
     unknown: list[Case] = []
-    for group, labelling, source in _pooled(sources, editions, label_maps):
+    for group, labelling, source in _pooled(sources, options.editions, options.label_maps):
         try:
             if not group.masks and group.files and not _needs_mask(group, source):
                 found.unlabelled.append(group.name)
                 continue
-            images, stack = _images(group, labelling.edition, CHANNELS, None)
+            images, stack = _images(group, labelling.edition, CHANNELS, None, neighbours)
             if not group.masks:
                 raise _missing(group, labelling.edition, [MASK])
             mask, scheme = group.only(group.mask_role), labelling.scheme
             patient = group.patient or described_patient(mask.parent, group.name)
             known = scheme and scheme.is_only_brats and not scheme.ignored
-            case = Case(group.name, images, labelling.edition, stack, mask, scheme, patient)
+            case = Case(group.name, images, labelling.edition, stack, mask, scheme, patient, options.allow_missing)
             (found.cases if known else unknown).append(case)
         except MMSCAError as error:
             found.problems[group.name] = str(error)
@@ -142,8 +149,13 @@ def _per_source(values: Sequence[str], sources: Sequence[Source], flag: str) -> 
 
 
 def _images(
-    group: Group, edition: Edition | None, channels: Sequence[str], numbering: Sequence[str] | None
+    group: Group,
+    edition: Edition | None,
+    channels: Sequence[str],
+    numbering: Sequence[str] | None,
+    neighbours: Neighbours | None,
 ) -> tuple[dict[str, Path], tuple[str, ...]]:
+    """With `neighbours`, a sequence may be absent unless one of them could be it."""
     if not group.files:
         raise MMSCAError(f"{group.name} has no scan or mask that is named like one in {group.folder}.")
     digits = sorted(role for role in group.files if role.isdecimal())
@@ -159,8 +171,14 @@ def _images(
         roles = {}
     wanted = {channel: roles.get(channel, channel) for channel in channels}
     if missing := [role for role in wanted.values() if role not in group.files]:
-        raise _missing(group, edition, missing)
-    return {channel: group.only(role) for channel, role in wanted.items()}, tuple(roles) if STACK in group.files else ()
+        if neighbours is None or len(missing) == len(wanted):
+            raise _missing(group, edition, missing)
+        if doubt := neighbours.that_may_be(group, missing):
+            raise MMSCAError(
+                f"{_missing(group, edition, missing)} If {doubt.name} is that, rename it, or else move it."
+            )
+    images = {channel: group.only(role) for channel, role in wanted.items() if role not in missing}
+    return images, tuple(roles) if STACK in group.files else ()
 
 
 def _missing(group: Group, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:

@@ -16,7 +16,7 @@ from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_dataset
 
 from nnunet_mmmsca.brats import placement, records
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
-from nnunet_mmmsca.brats.editions import CHANNELS, PATIENTS_KEY
+from nnunet_mmmsca.brats.editions import ABSENT_KEY, CHANNELS, PATIENTS_KEY
 from nnunet_mmmsca.brats.identity import Likeness, find_aliases, identify, likeness_of
 from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
 from nnunet_mmmsca.brats.likeness import spans_eras
@@ -37,6 +37,7 @@ class _Converted:
     likeness: Likeness
     files_digest: str
     synthetic: bool
+    absent: list[str]
 
 
 def convert(
@@ -68,12 +69,13 @@ def convert(
 
 def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode, options: ConversionOptions) -> None:
     """Check and convert every case. `folder` appears only if all of them are sound, or the bad ones may be skipped."""
-    found = find_labelled(sources, editions=options.editions, label_maps=options.label_maps)
-    found = found.for_training()
+    found = find_labelled(sources, options).for_training()
     aliases = find_aliases(sources)
     own_splits = placement.own_splits(options.splits, found) if isinstance(options.splits, Path) else []
     with atomic_folder(folder) as staged:
-        converted, skipped = _convert_cases(found, staged, skip_bad=options.skip_bad)
+        converted, skipped = _convert_cases(
+            found, staged, skip_bad=options.skip_bad, allow_missing=options.allow_missing
+        )
         cases = {case.name: case for case in found.cases if case.name in converted}
         identities = identify(
             cases,
@@ -97,13 +99,14 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
         write_json(staged / records.SOURCES_FILE, entries)
         conversion = {"settings": records.settings_of(options), "skipped": skipped, "copies": identities.copies}
         write_json(staged / records.CONVERSION_FILE, conversion)
-        synthetic = any(done.synthetic for done in converted.values())
-        _describe(staged, [cases[name] for name in entries], len(test), patient_of, labels=labels, synthetic=synthetic)
+        _describe(staged, [cases[name] for name in entries], converted, len(test), patient_of, labels=labels)
     held_out = f" {len(test)} cases are held out in imagesTs and labelsTs." if test else ""
     log.info("Converted %d cases of %d patients.%s", len(entries), len(identities.patients), held_out)
 
 
-def _convert_cases(found: Found, dataset: Path, *, skip_bad: bool) -> tuple[dict[str, _Converted], dict[str, str]]:
+def _convert_cases(
+    found: Found, dataset: Path, *, skip_bad: bool, allow_missing: bool
+) -> tuple[dict[str, _Converted], dict[str, str]]:
     """Returns the sound cases, and the cause of each other."""
     for folder in ("imagesTr", "labelsTr"):
         (dataset / folder).mkdir()
@@ -122,6 +125,8 @@ def _convert_cases(found: Found, dataset: Path, *, skip_bad: bool) -> tuple[dict
         advice = "" if skip_bad or contradicted else "--skip-bad leaves bad cases out."
         if any(isinstance(outcome, UnknownLabelError) for outcome in outcomes):
             advice = f"If a source has other labels than its names say, give --edition or --label-map. {advice}"
+        if any(" is missing " in problem for problem in problems.values()) and not allow_missing:
+            advice += " --allow-missing keeps those that only lack a sequence, for MMSCATrainer_robust."
         raise_if_any(list(problems.values()), advice=advice)
     if not converted:
         raise MMSCAError("The sources hold no case with a mask, and training needs them.")
@@ -139,11 +144,13 @@ def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
 
 def _convert_case(dataset: Path, case: Case, *, coarse_too: bool) -> _Converted:
     scan, tissues = read_labelled(case)
-    grid = scan[CHANNELS[0]]
+    grid = next(iter(scan.values()))
     *images, labels = placement.case_files(dataset, case.name)
     labels.write_bytes(compress(grid.image_of(tissues)))
     for channel, target in zip(CHANNELS, images, strict=True):
-        if not case.stack and _can_copy(case.images[channel], grid):
+        if channel not in scan:
+            target.write_bytes(compress(grid.image_of(np.zeros(tissues.shape, np.uint8))))
+        elif not case.stack and _can_copy(case.images[channel], grid):
             shutil.copyfile(case.images[channel], target)
         else:
             target.write_bytes(compress(grid.image_of(scan[channel].voxels)))
@@ -151,6 +158,7 @@ def _convert_case(dataset: Path, case: Case, *, coarse_too: bool) -> _Converted:
         likeness=likeness_of(scan, coarse_too=coarse_too),
         files_digest=records.files_digest(case),
         synthetic=grid.header["descrip"] == PHANTOM_MARK,
+        absent=[channel for channel in CHANNELS if channel not in scan],
     )
 
 
@@ -164,12 +172,16 @@ def _can_copy(path: Path, grid: Volume) -> bool:
 def _describe(
     dataset: Path,
     cases: Sequence[Case],
+    converted: Mapping[str, _Converted],
     held_out: int,
     patient_of: Mapping[str, str],
     *,
     labels: LabelMode,
-    synthetic: bool,
 ) -> None:
+    synthetic = any(done.synthetic for done in converted.values())
+    if absent := {case.name: lacked for case in cases if (lacked := converted[case.name].absent)}:
+        named = [f"{case} ({', '.join(lacked)})" for case, lacked in absent.items()]
+        log.warning("%d cases lack a sequence, which is written as zeros: %s.", len(absent), listed(named))
     editions = ", ".join(sorted({case.edition.name if case.edition else "other" for case in cases}))
     scans = Counter(patient_of.values())
     generate_dataset_json(
@@ -183,5 +195,6 @@ def _describe(
         overwrite_image_reader_writer="NibabelIOWithReorient",  # Editions store their voxels in different orientations.
         synthetic=synthetic,
         **{PATIENTS_KEY: {name: patient for name, patient in patient_of.items() if scans[patient] > 1}},
+        **({ABSENT_KEY: absent} if absent else {}),
         **declare_labels(labels, cavity=any(case.scheme and case.scheme.has_cavity for case in cases)),
     )

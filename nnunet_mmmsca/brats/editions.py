@@ -10,6 +10,7 @@ from nnunet_mmmsca.errors import MMSCAError
 CHANNELS = ("T1", "T1ce", "T2", "Flair")  # The names and order in nnU-Net's own BraTS converters.
 MASK_SUFFIX = "seg"
 PATIENTS_KEY = "mmsca_patients"  # In a dataset.json: the patient of each case that shares one.
+ABSENT_KEY = "mmsca_absent"  # And the sequences that each incomplete case lacks.
 BRATS_SHAPE = (240, 240, 155)
 
 

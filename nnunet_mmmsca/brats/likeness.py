@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from nnunet_mmmsca.brats.cases import Case
+from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.scans import Scan
 from nnunet_mmmsca.brats.volumes import RAS
 
@@ -24,9 +25,12 @@ def spans_eras(cases: Iterable[Case]) -> bool:
 
 
 def asymmetry(scan: Scan) -> np.ndarray:
-    """A coarse picture of how left differs from right. All brains look alike, but not in that. Its length is 1."""
-    volumes = [volume.oriented_like(RAS).voxels for volume in scan.values()]
-    brain = volumes[0] != 0
+    """A coarse picture of how left differs from right. All brains look alike, but not in that.
+
+    It has a row of length 1 for each sequence, and zeros for an absent one.
+    """
+    volumes = {channel: volume.oriented_like(RAS).voxels for channel, volume in scan.items()}
+    brain = next(iter(volumes.values())) != 0
     inside = [np.flatnonzero(brain.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
     edges = [np.linspace(where[0], where[-1] + 1, BLOCKS + 1) for where in inside]
     # Each block's share of each slice.
@@ -34,13 +38,13 @@ def asymmetry(scan: Scan) -> np.ndarray:
         np.diff(np.clip(edge[:, None] - np.arange(size), 0, 1), axis=0).astype(np.float32)
         for edge, size in zip(edges, brain.shape, strict=True)
     )
-    parts = []
-    for voxels in volumes:
+    rows = np.zeros((len(CHANNELS), BLOCKS**3 // 2), np.float16)
+    for channel, voxels in volumes.items():
         centred = (voxels - voxels[::2, ::2, ::2][brain[::2, ::2, ::2]].mean(dtype=np.float32)) * brain
         blocks = np.einsum("ax,by,cz,xyz->abc", x, y, z, centred, optimize=True)
         half = (blocks - blocks[::-1])[: BLOCKS // 2].ravel()
-        parts.append(half / (np.linalg.norm(half) or 1))
-    return (np.concatenate(parts) / np.sqrt(len(parts))).astype(np.float16)
+        rows[CHANNELS.index(channel)] = half / (np.linalg.norm(half) or 1)
+    return rows
 
 
 def lookalikes(cases: Mapping[str, Case], pictures: Mapping[str, np.ndarray | None]) -> list[tuple[str, str]]:
@@ -52,5 +56,6 @@ def lookalikes(cases: Mapping[str, Case], pictures: Mapping[str, np.ndarray | No
     if not early or not late:
         return []
     first, second = (np.array([pictures[key] for key in keys], np.float32) for keys in (early, late))
-    likeness = np.abs(first @ second.T)
+    shared = np.inner(*(each.any(axis=2).astype(np.float32) for each in (first, second)))
+    likeness = np.abs(np.tensordot(first, second, ([1, 2], [1, 2]))) / shared.clip(min=1)
     return [(key, late[row.argmax()]) for key, row in zip(early, likeness, strict=True) if row.max() >= SAME_SCAN]

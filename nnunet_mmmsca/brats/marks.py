@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from nibabel.nifti1 import Nifti1Header
 
 from nnunet_mmmsca.brats.editions import Edition, edition_named
 from nnunet_mmmsca.brats.volumes import open_nifti
 from nnunet_mmmsca.errors import MMSCAError
 
 _TEXT = re.compile(r"mmsca labels=(\S+) from=(\w*)/(\w*) crc=(\w+)")
+_ABSENT = "absent="
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,11 @@ class Mark:
     scans: str  # A digest of the files that were segmented,
     settings: str  # and one of the weights and the settings.
     checksum: str  # Of the voxels as they were written.
+    absent: tuple[str, ...] = ()  # The sequences that the model did without.
 
-    def __bytes__(self) -> bytes:
-        return f"mmsca labels={self.edition.name} from={self.scans}/{self.settings} crc={self.checksum}".encode()
+    def write(self, header: Nifti1Header) -> None:
+        header["descrip"] = f"mmsca labels={self.edition.name} from={self.scans}/{self.settings} crc={self.checksum}"
+        header["aux_file"] = _ABSENT + ",".join(self.absent) if self.absent else ""
 
 
 def checksum(voxels: np.ndarray) -> str:
@@ -32,7 +36,10 @@ def checksum(voxels: np.ndarray) -> str:
 def read_mark(path: Path) -> Mark | None:
     try:
         with open_nifti(path, header_only=True) as image:
-            match = _TEXT.fullmatch(image.header["descrip"].item().decode("latin-1"))
+            text, note = (image.header[key].item().decode("latin-1") for key in ("descrip", "aux_file"))
     except MMSCAError:
         return None
-    return Mark(edition, match[2], match[3], match[4]) if match and (edition := edition_named(match[1])) else None
+    if not (match := _TEXT.fullmatch(text)) or not (edition := edition_named(match[1])):
+        return None
+    absent = note.removeprefix(_ABSENT).split(",") if note.startswith(_ABSENT) else ()
+    return Mark(edition, match[2], match[3], match[4], tuple(absent))

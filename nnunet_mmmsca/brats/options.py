@@ -15,6 +15,7 @@ class ConversionOptions:
     editions: Sequence[str] = ()
     label_maps: Sequence[str] = ()
     skip_bad: bool = False
+    allow_missing: bool = False  # An absent sequence is written as zeros.
     splits: Path | Literal["paper"] | None = None
     test_fraction: float = 0
 

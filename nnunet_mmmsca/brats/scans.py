@@ -15,7 +15,7 @@ from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
 
-Scan = dict[str, Volume]  # By channel, all on the grid of the first.
+Scan = dict[str, Volume]  # By channel, all on the grid of the first. An absent sequence is left out.
 Key = TypeVar("Key")
 
 LARGEST_BRAIN_ML = 2300
@@ -26,9 +26,11 @@ BRIGHTER_BY = 0.75  # Standard deviations of FLAIR within the brain.
 
 
 def read_scan(case: Case) -> Scan:
-    if not case.stack:
-        return check_scan(_each({channel: partial(Volume.read, path) for channel, path in case.images.items()}))
-    return _split_stack(Volume.read(case.files[0], axes=4), case.stack, case.images)
+    if case.stack:
+        volumes = _split_stack(Volume.read(case.files[0], axes=4), case.stack, case.images)
+    else:
+        volumes = _each({channel: partial(Volume.read, path) for channel, path in case.images.items()})
+    return check_scan(volumes, may_lack=case.may_lack)
 
 
 def read_labelled(case: Case) -> tuple[Scan, np.ndarray]:
@@ -45,15 +47,15 @@ def _split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str])
     if stack.voxels.shape[3] != len(order):
         raise MMSCAError(f"{stack.path} holds {stack.voxels.shape[3]} volumes, not those of {', '.join(order)}.")
     named = stack.path.with_name
-    return check_scan(
-        {
-            name: replace(stack, path=named(f"{stack.path.name} ({name})"), voxels=stack.voxels[..., order.index(name)])
-            for name in channels
-        }
-    )
+    return {
+        name: replace(stack, path=named(f"{stack.path.name} ({name})"), voxels=stack.voxels[..., order.index(name)])
+        for name in channels
+    }
 
 
-def check_scan(volumes: Mapping[str, Volume]) -> Scan:
+def check_scan(volumes: Mapping[str, Volume], *, may_lack: bool) -> Scan:
+    if may_lack:
+        volumes = {channel: volume for channel, volume in volumes.items() if volume.voxels.any()} or volumes
     first = next(iter(volumes.values()))
     scan = _each({channel: partial(_checked, volume, first) for channel, volume in volumes.items()})
     for one, other in itertools.combinations(scan.values(), 2):
@@ -68,13 +70,13 @@ def check_scan(volumes: Mapping[str, Volume]) -> Scan:
 
 def _check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
     """Finds a mask whose header is right and whose voxels are not. `tissues` are its values, translated."""
-    flair, flat = scan["Flair"], tissues.ravel(order="F")
+    flair, flat = scan.get("Flair"), tissues.ravel(order="F")
     found = np.flatnonzero(flat != 0)
     where = np.unravel_index(found[np.isin(flat[found], REGIONS["WT"])], tissues.shape, order="F")
     outside = np.all([volume.voxels[where] == 0 for volume in scan.values()], axis=0)
     if outside.sum() > MOST_OUTSIDE_BRAIN * len(outside):
         raise MMSCAError(f"{mask.path} is shifted or flipped: {outside.mean():.0%} of its tumour is outside the brain.")
-    if len(outside) * math.prod(flair.spacing) < 1000 * SMALLEST_JUDGED_ML:
+    if flair is None or len(outside) * math.prod(flair.spacing) < 1000 * SMALLEST_JUDGED_ML:
         return
     sample = flair.voxels[::2, ::2, ::2]
     needed = flair.voxels[where].mean(dtype=float) + BRIGHTER_BY * sample[sample != 0].std(dtype=float)

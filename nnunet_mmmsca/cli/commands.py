@@ -38,12 +38,24 @@ def convert(arguments: Namespace) -> None:
 
 
 def configure(arguments: Namespace) -> None:
-    variant = Variant(_filled(Settings, arguments), arguments.seed)
+    variant = Variant(_filled(Settings, arguments), arguments.seed, arguments.label_fraction)
 
     from nnunet_mmmsca.study.configure import configure
 
     rest = {name: getattr(arguments, name) for name in ("plans", "configuration", "preset", "epochs")}
     print(configure(arguments.dataset_id, variant, **rest))
+
+
+def pretrain(arguments: Namespace) -> None:
+    from nnunet_mmmsca.study.pretrain import pretrain
+
+    print(pretrain(**_options(arguments)))
+
+
+def adapt(arguments: Namespace) -> None:
+    from nnunet_mmmsca.study.adapt import adapt
+
+    print(adapt(**_options(arguments)))
 
 
 def predict(arguments: Namespace) -> None:

@@ -21,6 +21,8 @@ def build_parser() -> ArgumentParser:
         (commands.study, _study, "From downloaded BraTS folders to a cross-validated report. A rerun continues."),
         (commands.convert, _convert, "Write BraTS folders as an nnU-Net dataset in $nnUNet_raw."),
         (commands.configure, _configure, "Write settings into the plans, and print the -c for nnUNetv2_train."),
+        (commands.pretrain, _pretrain, "Pre-train a network on scans without labels, for -pretrained_weights."),
+        (commands.adapt, _adapt, "Fine-tune a trained model on a few labelled cases from a new site."),
         (commands.predict, _predict, "Segment scans with our models or nnU-Net's, and write masks in BraTS labels."),
         (
             commands.postprocess,
@@ -70,6 +72,17 @@ def _study(parser: ArgumentParser) -> None:
     add("--lr", dest="rates", nargs="+", type=float, default=(), metavar="RATE", help=_GRID)
     add("--batch", dest="batches", nargs="+", type=int, default=(), metavar="N", help=f"patches an update; {_GRID}")
     add("--grid", action="store_true", help="the paper's 3 optimisers, 3 rates and 3 batches, where none are given")
+    add("--subsets", action="store_true", help="also score each model with all 15 subsets of the sequences")
+    add(
+        "--label-fraction",
+        dest="label_fractions",
+        nargs="+",
+        type=float,
+        default=(),
+        metavar="SHARE",
+        help="train on these shares of each fold's patients, such as 0.1 0.25 1",
+    )
+    add("--pretrain", action="store_true", help="also train each model after pre-training on its fold's training scans")
     add("--test", nargs="+", type=Path, default=(), metavar="SRC", help="also score each fold ensemble on these")
     for flag, dest in (("edition", "test_editions"), ("label-map", "test_label_maps")):
         add(f"--test-{flag}", dest=dest, action="append", default=[], metavar="VALUE", help=f"--{flag}, for those")
@@ -93,13 +106,9 @@ def _conversion(parser: ArgumentParser) -> None:
         default="regions",
         help="overlapping WT, TC and ET as in nnU-Net (default), or the paper's softmax classes",
     )
-    each = "; once for all sources, or once for each with auto where none is needed"
-    for flag, dest, metavar, summary in (
-        ("--edition", "editions", "NAME", "such as 2021, 2023-MEN or 2024, if the names do not tell"),
-        ("--label-map", "label_maps", "MAP", "such as 1=necrosis,2=oedema,4=enhancing"),
-    ):
-        add(flag, dest=dest, action="append", default=[], metavar=metavar, help=summary + each)
+    _labels(parser)
     add("--skip-bad", action="store_true", help="leave bad cases out, in place of writing nothing")
+    add("--allow-missing", action="store_true", help="keep cases that lack a sequence, with zeros in its place")
     add(
         "--splits",
         type=lambda value: value if value == "paper" else Path(value),
@@ -107,6 +116,15 @@ def _conversion(parser: ArgumentParser) -> None:
         help="your own splits_final.json, or the paper's 70/20/10 split (default: 5 folds of patients)",
     )
     add("--test-fraction", type=float, default=0, metavar="SHARE", help="hold these patients out in imagesTs")
+
+
+def _labels(parser: ArgumentParser) -> None:
+    each = "; once for all sources, or once for each with auto where none is needed"
+    for flag, dest, metavar, summary in (
+        ("--edition", "editions", "NAME", "such as 2021, 2023-MEN or 2024, if the names do not tell"),
+        ("--label-map", "label_maps", "MAP", "such as 1=necrosis,2=oedema,4=enhancing"),
+    ):
+        parser.add_argument(flag, dest=dest, action="append", default=[], metavar=metavar, help=summary + each)
 
 
 def _configure(parser: ArgumentParser) -> None:
@@ -117,11 +135,42 @@ def _configure(parser: ArgumentParser) -> None:
     add("--preset", choices=PRESETS, help="shrink patch, width and schedule")
     add("--epochs", type=int, metavar="N")
     add("--seed", type=int, metavar="N")
+    add("--label-fraction", type=float, default=1, metavar="SHARE", help="train on this share of a fold's patients")
     add("--optimizer", choices=OPTIMIZERS)
     add("--lr", dest="initial_lr", type=float, metavar="RATE")
     add("--batch", dest="patches_per_update", type=int, metavar="N", help="patches an update, by accumulation")
     add("--set-aside", type=float, metavar="SHARE", help="judge each epoch on this share of the training patients")
     add("--patience", type=int, metavar="N", help="stop after so many epochs without a gain on those")
+
+
+def _pretrain(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="+", type=Path, metavar="SRC", help=f"{_SOURCES}; masks are not read")
+    add("-d", dest="dataset_id", type=int, required=True, metavar="ID", help="the planned dataset to be trained on")
+    add("-o", dest="output", type=Path, required=True, metavar="FILE.pth")
+    add("-p", dest="plans", default="nnUNetPlans", help="default: %(default)s")
+    add("-c", dest="configuration", default="3d_fullres", help="default: %(default)s")
+    add("-tr", dest="trainer", default="MMSCATrainer", metavar="NAME", help="whose network (default: %(default)s)")
+    add(
+        "-f",
+        dest="fold",
+        type=int,
+        metavar="N",
+        help="also use this fold's training patients; the weights are then for that fold only",
+    )
+    add("--epochs", type=int, metavar="N", help="default: half of the configuration's")
+    add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
+
+
+def _adapt(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="+", type=Path, metavar="SRC", help=_SOURCES)
+    add("-m", dest="model", type=Path, required=True, metavar="MODEL_DIR", help="Trainer__plans__configuration")
+    add("-o", dest="output", type=Path, required=True, metavar="DIR", help="the new model, for mmsca predict -m")
+    add("-f", "--folds", nargs="+", metavar="N", help="each is adapted by itself (default: every finished fold)")
+    add("--epochs", type=int, metavar="N", help="default: a third of the model's, and at most 20")
+    add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
+    _labels(parser)
 
 
 def _predict(parser: ArgumentParser) -> None:
@@ -207,6 +256,15 @@ def _bench(parser: ArgumentParser) -> None:
     add = subjects.add_parser("accuracy", help=summary, description=summary).add_argument
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="cross-validated, with its dataset in nnUNet_raw")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: every finished fold")
+    add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
+
+    summary = "The Dice of mmsca adapt beside the unadapted model and one that is trained on the few cases alone."
+    add = subjects.add_parser("adapt", help=summary, description=summary).add_argument
+    add("source", type=Path, metavar="SRC", help="labelled cases of the new site")
+    add("-m", dest="model", type=Path, required=True, metavar="MODEL_DIR", help="with its dataset in nnUNet_raw")
+    add("-f", "--folds", nargs="+", metavar="N", help="default: every finished fold")
+    add("--patients", type=int, default=5, metavar="N", help="to adapt on; the rest are scored (default: %(default)s)")
+    add("--draws", type=int, default=1, metavar="N", help="repeat with other patients (default: %(default)s)")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 
     summary = "Parameters, FLOPs, memory and time a scan, for each trainer's network on one plan."

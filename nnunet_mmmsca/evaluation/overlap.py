@@ -1,6 +1,6 @@
 """Measures of overlap, from voxel counts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,6 +25,13 @@ def overlap_scores(reference: np.ndarray, prediction: np.ndarray, *, voxels: int
         "reference_voxels": true,
         "predicted_voxels": predicted,
     }
+
+
+def dice_by_region(
+    reference: np.ndarray, prediction: np.ndarray, regions: Mapping[str, Sequence[int]]
+) -> dict[str, float]:
+    masks = {name: [region_mask(each, values) for each in (reference, prediction)] for name, values in regions.items()}
+    return {name: overlap_scores(*pair, voxels=reference.size)["dice"] for name, pair in masks.items()}
 
 
 def region_mask(labels: np.ndarray, values: Sequence[int]) -> np.ndarray:

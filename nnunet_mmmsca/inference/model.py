@@ -13,18 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
-from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import Tensor, nn
 
-from nnunet_mmmsca.brats.descriptions import declared_channels
 from nnunet_mmmsca.brats.scans import Scan
 from nnunet_mmmsca.brats.schemes import Scheme
-from nnunet_mmmsca.brats.volumes import LPS, RAS, Volume
+from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
 from nnunet_mmmsca.training import trust
-from nnunet_mmmsca.training.lookup import build_network
+from nnunet_mmmsca.training.lookup import build_network, find_trainer
+from nnunet_mmmsca.training.preprocessing import Preprocessing
+from nnunet_mmmsca.training.robust import DroppingTrainer
 
 log = logging.getLogger(__name__)
 
@@ -42,16 +43,14 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(Preprocessing):
     folder: Path
-    plans: PlansManager
-    configuration: ConfigurationManager
-    dataset: dict[str, Any]
+    trainer: Any
     labels: Any  # nnU-Net's label manager.
     scheme: Scheme
-    channels: tuple[str, ...]
     mirror_axes: tuple[int, ...]
     thresholds: Thresholds | None
+    folds: list[int | str]
     networks: list[nn.Module]  # One for each fold.
     digest: str  # Of the plans and the weights.
 
@@ -62,9 +61,10 @@ class Model:
                 f"{folder} is not an nnU-Net model. Name the Trainer__plans__configuration folder, "
                 "which holds dataset.json, plans.json and fold_0."
             )
-        checkpoints = [trust.read_checkpoint(file) for file in _checkpoint_files(folder, folds, checkpoint)]
+        files = _checkpoint_files(folder, folds, checkpoint)
+        checkpoints = [trust.read_checkpoint(file) for file in files]
         try:
-            return cls._of(folder, checkpoints)
+            return cls._of(folder, list(map(_fold_of, files)), checkpoints)
         except MMSCAError as error:
             raise MMSCAError(f"Cannot use {folder}: {str(error).removesuffix('.')}.") from error
         except _MALFORMED as error:
@@ -72,21 +72,19 @@ class Model:
             raise MMSCAError(f"The plans, dataset.json and checkpoints in {folder} do not fit ({cause}).") from error
 
     @classmethod
-    def _of(cls, folder: Path, checkpoints: list[dict[str, Any]]) -> Model:
+    def _of(cls, folder: Path, folds: list[int | str], checkpoints: list[dict[str, Any]]) -> Model:
         first, dataset = checkpoints[0], read_json(folder / "dataset.json")
         plans = PlansManager(dict(read_json(folder / "plans.json")))
         configuration = plans.get_configuration(first["init_args"]["configuration"])
         trust.require_known_network(configuration)
         trust.require_known_steps(plans, configuration)
-        scheme, channels = Scheme.of_dataset(dataset), declared_channels(dataset)
+        scheme, trainer = Scheme.of_dataset(dataset), find_trainer(first["trainer_name"])
         if configuration.previous_stage_name:
             raise MMSCAError("it is the second stage of a cascade, which only nnUNetv2_predict runs")
         if not scheme.is_only_brats:
             raise MMSCAError(f"its labels {list(dataset['labels'])} are not BraTS's regions or tissues")
-        if len(set(channels)) < len(channels):  # Such as four that are all called MRI.
-            channels = tuple(f"channel {index}" for index in range(len(channels)))
         labels = plans.get_label_manager(dataset)
-        network = build_network(first["trainer_name"], plans, configuration, dataset).eval()
+        network = build_network(trainer, plans, configuration, dataset).eval()
         networks = [network, *(copy.deepcopy(network) for _ in checkpoints[1:])]
         mirror_axes = tuple(first.get("inference_allowed_mirroring_axes") or ())
         shared = {key: value for key, value in plans.plans.items() if key not in (PLANS_KEY, "configurations")}
@@ -97,26 +95,19 @@ class Model:
                 digest.update(tensor.detach().contiguous().numpy().data)
         thresholds = Thresholds.in_plans(plans.plans)
         return cls(
-            folder, plans, configuration, dataset, labels, scheme, channels, mirror_axes, thresholds, networks,
+            plans, configuration, dataset, folder, trainer, labels, scheme, mirror_axes, thresholds, folds, networks,
             digest.hexdigest(),
         )  # fmt: skip
 
+    @property
+    def is_robust(self) -> bool:
+        """Whether it was trained to do without any of its sequences."""
+        return issubclass(self.trainer, DroppingTrainer)
+
     def prepare(self, scan: Scan, *, as_stock: bool) -> Prepared:
-        """A reader that ignores orientation showed the network BraTS as it is stored, in LPS."""
-        stored = scan[self.channels[0]].affine
-        reorients = self.plans.plans.get("image_reader_writer", "").endswith("WithReorient")
-        volumes = [
-            scan[name].oriented_like(RAS if reorients else stored if as_stock else LPS) for name in self.channels
-        ]
-        zooms = volumes[0].image_of(volumes[0].voxels).header.get_zooms()
-        data, _, properties = self.configuration.preprocessor_class(verbose=False).run_case_npy(
-            np.array([volume.voxels.T for volume in volumes], np.float32, order="C"),
-            None,
-            {"spacing": [float(size) for size in zooms[::-1]]},
-            self.plans,
-            self.configuration,
-            self.dataset,
-        )
+        volumes = self.turned(scan, as_stock=as_stock)
+        data, _, properties = self.run(volumes)
+        stored = next(iter(scan.values())).affine
         return Prepared(torch.as_tensor(data, dtype=torch.float32).contiguous(), properties, volumes[0], stored)
 
     def probabilities(self, logits: Tensor, prepared: Prepared) -> np.ndarray:
@@ -130,6 +121,11 @@ class Model:
         values = self.labels.convert_probabilities_to_segmentation(probabilities)
         tissue_of = [self.scheme.labels.get(value, 0) for value in range(max(self.scheme.labels) + 1)]
         return np.array(tissue_of, np.uint8)[values]
+
+
+def _fold_of(checkpoint: Path) -> int | str:
+    fold = checkpoint.parent.name.removeprefix("fold_")
+    return int(fold) if fold.isdecimal() else fold
 
 
 def _checkpoint_files(folder: Path, folds: Sequence[int | str] | None, name: str) -> list[Path]:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Extra = Literal["probabilities", "disagreement", "overlays"]  # Each has a folder of that name.
 _ENDINGS: dict[Extra, str] = {"probabilities": ".nii.gz", "disagreement": ".nii.gz", "overlays": ".png"}
 TABLE = "volumes.csv"
+_NOTES = ("absent", "unreliable")  # Its last columns.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class OutputFolder:
             (self.path / kind).mkdir(exist_ok=True)
             write_bytes(self._extra(case, kind), content)
         write_bytes(self.mask(case), mask)
-        self._rows[case] = _row(case, segmentation.grid, np.asarray(segmentation.mask.dataobj), segmentation.edition)
+        labels = np.asarray(segmentation.mask.dataobj)
+        self._rows[case] = _row(case, segmentation.grid, labels, segmentation.edition, segmentation.absent)
 
     def write_table(self) -> pd.DataFrame:
         """Of every mask of ours in the folder, whichever run made it."""
@@ -89,6 +91,7 @@ class OutputFolder:
         rows = [*self._rows.values(), *(each.row for each in earlier if isinstance(each, _Written))]
         table = pd.DataFrame(sorted(rows, key=lambda row: row["case"]))
         if rows:
+            table = table[sorted(table, key=_NOTES.__contains__)]
             if (file := self.path / TABLE).exists() and not file.read_bytes().startswith(b"case,labels,"):
                 self._put_aside(file)
             write_bytes(self.path / TABLE, escaping.to_csv(table).encode(), shared=True)
@@ -111,7 +114,7 @@ class OutputFolder:
             return None
         if not mark or not volume or checksum(volume.voxels) != mark.checksum:
             return None
-        return _Written(mark, _row(case, volume, volume.voxels, mark.edition))
+        return _Written(mark, _row(case, volume, volume.voxels, mark.edition, mark.absent))
 
     def _clear(self, case: str, *, scans: str) -> None:
         """A mask of other scans, or that someone else made or corrected, is work that this run does not redo."""
@@ -136,14 +139,15 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _row(case: str, grid: Volume, labels: np.ndarray, edition: Edition) -> dict[str, Any]:
+def _row(case: str, grid: Volume, labels: np.ndarray, edition: Edition, absent: Sequence[str]) -> dict[str, Any]:
     flat = labels.ravel(order="K")
     counts, millilitres = (
         np.bincount(flat[flat != 0], minlength=max(edition.labels) + 1),
         math.prod(grid.spacing) / 1000,
     )
     voxels = {tissue: int(counts[value]) for value, tissue in edition.labels.items()}
-    return {"case": case, "labels": edition.name} | {
+    notes = dict(zip(_NOTES, (" ".join(absent), "ET" if "T1ce" in absent else ""), strict=True))
+    return {"case": case, "labels": edition.name, **notes} | {
         f"{name}_ml": sum(voxels[Tissue(tissue)] for tissue in tissues) * millilitres
         for name, tissues in POST_TREATMENT_REGIONS.items()
         if voxels.keys() >= set(tissues)

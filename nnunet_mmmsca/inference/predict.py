@@ -59,7 +59,8 @@ def predict(
     folder = OutputFolder(output, extras)
     with open_sources([] if isinstance(sources, Mapping) else sources, output=output) as opened:
         if isinstance(sources, Mapping):
-            found = Found([_single_case(segmenter.by_channel(sources), name, folder)])
+            case = _single_case(segmenter.by_channel(sources), name, folder)
+            found = Found([replace(case, may_lack=segmenter.may_lack)])
         else:
             found = segmenter.find(opened)
         protected = [path for source in opened for path in source.inputs]
@@ -115,7 +116,8 @@ class _Run:
     def _read(self, case: Case) -> _Job | None:
         """None if the mask is already there."""
         edition = self._segmenter.edition_for(case.edition, wanted=self._edition)
-        settings = self._segmenter.digest, edition.name, case.stack
+        lacking = [name for name in self._segmenter.channels if name not in case.images]
+        settings = self._segmenter.digest, edition.name, case.stack, *lacking
         origin = _scans_digest(case), hashlib.sha256(repr(settings).encode()).hexdigest()[:DIGEST_LENGTH]
         if self._folder.is_current(case.name, origin):
             return None

@@ -45,6 +45,7 @@ class Segmentation:
     opinions: Sequence[Opinion]
     thresholds: Thresholds
     edition: Edition
+    absent: tuple[str, ...]  # The sequences that the scan lacks.
     origin: tuple[str, str] = ("", "")  # For the mask's mark.
 
     @cached_property
@@ -52,7 +53,7 @@ class Segmentation:
         """In the labels of `edition`."""
         labels = self._whole(np.array(self.edition.values, np.uint8)[self._cleaned])
         image = self.grid.image_of(labels)
-        image.header["descrip"] = bytes(Mark(self.edition, *self.origin, checksum(labels)))
+        Mark(self.edition, *self.origin, checksum(labels), self.absent).write(image.header)
         return image
 
     @cached_property

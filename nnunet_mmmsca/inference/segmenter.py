@@ -45,6 +45,7 @@ class Ready:
     box: tuple[slice, ...]
     prepared: list[Prepared]  # For each model.
     edition: Edition
+    absent: tuple[str, ...]
 
 
 class Segmenter:
@@ -75,6 +76,7 @@ class Segmenter:
         self.device = torch.device(choose_device(device))
         self.models = [Model.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
         self.channels = tuple(dict.fromkeys(name for model in self.models for name in model.channels))
+        self.may_lack = all(model.is_robust for model in self.models)
         self.thresholds = Thresholds.mildest([m.thresholds for m in self.models if m.thresholds and postprocess])
         settings = METHOD, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
         self.digest = hashlib.sha256(repr(settings).encode()).hexdigest()
@@ -98,7 +100,8 @@ class Segmenter:
     def find(self, sources: Sequence[Source]) -> Found:
         """`_0000` is the models' first channel, unless they differ in that."""
         orders = {model.channels for model in self.models}
-        return find_scans(sources, channels=self.channels, numbering=orders.pop() if len(orders) == 1 else None)
+        numbering = orders.pop() if len(orders) == 1 else None
+        return find_scans(sources, channels=self.channels, numbering=numbering, may_lack=self.may_lack)
 
     def by_channel(self, sequences: Mapping[str, Given]) -> dict[str, Given]:
         known = {channel.lower(): channel for channel in CHANNELS}
@@ -106,9 +109,10 @@ class Segmenter:
             raise MMSCAError(f"The sequences are {', '.join(known)}, not {min(unknown)}.")
         if unnamed := [channel for channel in self.channels if channel not in CHANNELS]:
             raise MMSCAError(f"The model does not say which sequence {unnamed[0]} is. Name the files CASE_0000.nii.gz.")
-        if missing := [channel for channel in self.channels if channel.lower() not in sequences]:
+        given = {channel: sequences[channel.lower()] for channel in self.channels if channel.lower() in sequences}
+        if (missing := [name for name in self.channels if name not in given]) and not (self.may_lack and given):
             raise MMSCAError(f"The model also needs {' and '.join(missing).lower()}.")
-        return {channel: sequences[channel.lower()] for channel in self.channels}
+        return given
 
     def edition_for(self, named: Edition | None, *, wanted: str | None) -> Edition:
         if wanted:
@@ -124,7 +128,11 @@ class Segmenter:
             log.warning("%s seems to have its skull. The models know only brains on a background of zeros.", grid.path)
         box = bounding_box(np.logical_or.reduce([volume.voxels.T != 0 for volume in scan.values()]))[::-1]
         cropped = {name: replace(volume, voxels=volume.voxels[box]) for name, volume in scan.items()}
-        return Ready(grid, box, [model.prepare(cropped, as_stock=self._tiles) for model in self.models], edition)
+        if absent := tuple(channel for channel in self.channels if channel not in scan):
+            caution = " Its enhancing tumour is unreliable." if "T1ce" in absent else ""
+            log.warning("Segmenting %s without %s.%s", grid.path, ", ".join(absent), caution)
+        prepared = [model.prepare(cropped, as_stock=self._tiles) for model in self.models]
+        return Ready(grid, box, prepared, edition, absent)
 
     def run(self, ready: Ready) -> Segmentation:
         with self._lock:
@@ -132,7 +140,7 @@ class Segmenter:
                 Opinion(model, prepared, folds(prepared.data))
                 for model, folds, prepared in zip(self.models, self._folds, ready.prepared, strict=True)
             ]
-        return Segmentation(ready.grid, ready.box, opinions, self.thresholds, ready.edition)
+        return Segmentation(ready.grid, ready.box, opinions, self.thresholds, ready.edition, ready.absent)
 
     def _read_case(self, path: Path) -> tuple[Scan, Edition | None]:
         found = self.find([read_source(path)])
@@ -149,4 +157,4 @@ class Segmenter:
             name: Volume.of(image, paths[name]) if isinstance(image, SpatialImage) else Volume.read(paths[name])
             for name, image in images.items()
         }
-        return check_scan(volumes), case_of_files(paths).edition
+        return check_scan(volumes, may_lack=self.may_lack), case_of_files(paths).edition

@@ -10,22 +10,23 @@ import pandas as pd
 
 from nnunet_mmmsca import escaping
 from nnunet_mmmsca.files import write_bytes, write_text
-from nnunet_mmmsca.report import drawing, experiments, figures, summary, tables
+from nnunet_mmmsca.report import drawing, experiments, few_labels, figures, subsets, summary, tables
 from nnunet_mmmsca.report.comparison import Comparison, gather
 from nnunet_mmmsca.report.drawing import Picture
 from nnunet_mmmsca.report.overlays import overlays
 from nnunet_mmmsca.report.tables import Table
 
-ExtraFile = Literal["grid.csv", "test.csv"]
+ExtraFile = Literal["grid.csv", "test.csv", "subsets.csv"]
+_EXTRA_HEADERS = (b"model,optimizer,", b"model,folder,", b"model,case,sequences,")
 
 
 @dataclass(frozen=True)
 class Extra:
-    """What a study knows beyond its results folders."""
+    """The scores of a further experiment."""
 
     file: ExtraFile
     rows: pd.DataFrame
-    table: Table
+    tables: Sequence[Table]
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,11 @@ def compare(
 
 
 def write_report(comparison: Comparison, output: Path, extras: Sequence[Extra] = ()) -> Path:
-    report = _build(comparison, [extra.table for extra in extras])
+    if (scores := subsets.gather_subsets(comparison)) is not None:
+        extras = [*extras, Extra("subsets.csv", scores, subsets.tables(scores, comparison.cases["patient"]))]
+    report = _build(comparison, [table for extra in extras for table in extra.tables])
     for stale in get_args(ExtraFile):
-        if (file := output / stale).exists() and file.read_bytes().startswith((b"model,optimizer,", b"model,folder,")):
+        if (file := output / stale).exists() and file.read_bytes().startswith(_EXTRA_HEADERS):
             file.unlink()  # An earlier report's would pass for this one's.
     for extra in extras:
         write_text(output / extra.file, escaping.to_csv(extra.rows))
@@ -79,6 +82,8 @@ def _build(comparison: Comparison, extras: Sequence[Table]) -> Report:
             experiments.rivals(comparison),
             experiments.seeds(comparison),
             *extras,
+            few_labels.table(comparison),
+            few_labels.curve(comparison),
             tables.differences(comparison),
             figures.paired_differences(comparison),
             tables.dice(comparison),

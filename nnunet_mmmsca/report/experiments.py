@@ -17,7 +17,7 @@ def ablation(comparison: Comparison) -> Table:
     shown = names if names.keys() > {CONTROL, FULL} else {}
     rows = [
         [name, ABLATION[trainer], *fixed(comparison.by_case(name, "dice").mean())]
-        + [_against(comparison, name, names[other], among=len(names)) for other in (CONTROL, FULL)]
+        + [against(comparison, name, names[other], among=len(names)) for other in (CONTROL, FULL)]
         for trainer, name in shown.items()
     ]
     return Table(
@@ -36,8 +36,8 @@ def rivals(comparison: Comparison) -> Table:
     for name in shown:
         size, hd95 = comparison.sizes[name], comparison.by_case(name, "hd95")[MEAN].mean()
         counts = [f"{size[0] / 1e6:.1f}", f"{size[1] / 1e9:,.1f}"] if size else ["", ""]
-        against = _against(comparison, name, names[FULL], among=len(shown))
-        rows.append([name, *counts, *fixed(comparison.by_case(name, "dice").mean()), f"{hd95:.1f}", against])
+        gap = against(comparison, name, names[FULL], among=len(shown))
+        rows.append([name, *counts, *fixed(comparison.by_case(name, "dice").mean()), f"{hd95:.1f}", gap])
     return Table(
         "Rivals",
         "Dice, the mean HD95 over regions, and the difference in points of mean Dice, with intervals that hold 95% "
@@ -99,8 +99,8 @@ def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
         baseline = next(iter(dice.values()))
         for name, table in dice.items():
             gain, patients = table[MEAN] - baseline[MEAN], own["patient"][table.index]
-            against = "" if table is baseline else points(paired_difference(gain, patients, comparisons=len(dice) - 1))
-            rows.append([str(label), str(name), *counts, *fixed(table.mean()), against])
+            gap = "" if table is baseline else points(paired_difference(gain, patients, comparisons=len(dice) - 1))
+            rows.append([str(label), str(name), *counts, *fixed(table.mean()), gap])
     return Table(
         "Test sets",
         "Dice in WT, TC and ET, and their mean, of each model's ensemble of the folds above, "
@@ -118,7 +118,7 @@ def _by_trainer(comparison: Comparison, trainers: Sequence[str]) -> dict[str, st
     return {trainer: first[trainer] for trainer in trainers if trainer in first}
 
 
-def _against(comparison: Comparison, name: str, other: str, *, among: int) -> str:
+def against(comparison: Comparison, name: str, other: str, *, among: int) -> str:
     if name == other:
         return ""
     gain = comparison.by_case(name, "dice")[MEAN] - comparison.by_case(other, "dice")[MEAN]

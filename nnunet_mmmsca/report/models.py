@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -79,12 +80,20 @@ def read_models(folders: Sequence[Path]) -> list[Model]:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    names = {f: "Ensemble" if f.name.startswith("ensemble___") else f.name.partition("__")[0] for f in folders}
+    names = {f: "Ensemble" if f.name.startswith("ensemble___") else _short_name(f.name) for f in folders}
     for depth in range(1, max(len(folder.parts) for folder in folders) + 1):
         uses = Counter(names.values())
         names = {f: name if uses[name] == 1 else Path(*f.parts[-depth:]).as_posix() for f, name in names.items()}
     repeats = [folders[:index].count(folder) for index, folder in enumerate(folders)]
     return [names[folder] + (f" ({n + 1})" if n else "") for folder, n in zip(folders, repeats, strict=True)]
+
+
+def _short_name(folder: str) -> str:
+    trainer, _, rest = folder.partition("__")
+    share = re.search(r"_labels(0\.\d+)(_|$)", rest)
+    notes = [f"{100 * float(share[1]):g}% of labels"] if share else []
+    notes += ["pre-trained"] * bool(re.search(r"_pretrained(_seed\d+)?$", rest))
+    return trainer + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _read_model(name: str, folder: Path) -> Model:

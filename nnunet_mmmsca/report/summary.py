@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from nnunet_mmmsca.brats.editions import ABSENT_KEY
 from nnunet_mmmsca.brats.records import read_conversion
 from nnunet_mmmsca.brats.splits import leaks
 from nnunet_mmmsca.errors import listed
@@ -81,6 +82,8 @@ def cautions(comparison: Comparison) -> list[str]:
         case for folder in models[0].sibling("nnUNet_raw")[:1] for case in read_conversion(folder)["skipped"]
     ]:
         result.append(f"The conversion skipped {len(skipped)} bad cases: {listed(skipped, most=5)}.")
+    if absent := models[0].dataset.get(ABSENT_KEY, {}).keys() & set(comparison.cases.index):
+        result.append(f"{len(absent)} cases lack a sequence, and every model was given zeros for it.")
     if missing := sorted({*range(expected), *(fold for model in models for fold in model.folds)} - set(folds)):
         unfinished = [model.name for model in models if not model.folds.keys() >= set(missing)]
         reason = f" Unfinished: {', '.join(unfinished)}." if unfinished else ""

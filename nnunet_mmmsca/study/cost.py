@@ -42,7 +42,7 @@ class Cost:
 def seconds_per_pass(trainer: str, experiment: Experiment, dataset: dict[str, Any], *, device: str) -> float:
     """Time a training step of this trainer's network on one patch. Loading is not included."""
     configuration, channels = experiment.configuration, len(dataset["channel_names"])
-    network = build_network(trainer, experiment.plans, configuration, dataset).to(device)
+    network = build_network(find_trainer(trainer), experiment.plans, configuration, dataset).to(device)
     patch = torch.randn(1, channels, *configuration.patch_size, device=device)
     on_engine = issubclass(find_trainer(trainer), EngineTrainer)
     if on_engine:

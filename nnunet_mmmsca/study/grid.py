@@ -20,7 +20,7 @@ from nnunet_mmmsca.study.runs import Run
 
 def choose(runs: Sequence[Run]) -> list[Run]:
     """For each trainer and fold with candidates, the one with the lowest loss."""
-    contests: dict[tuple[str, int], list[Run]] = {}
+    contests: dict[tuple[str, int | str], list[Run]] = {}
     for run in runs:
         if run.candidate:
             contests.setdefault((run.trainer, run.fold), []).append(run)

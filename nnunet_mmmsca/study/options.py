@@ -38,6 +38,9 @@ class StudyOptions:
     rates: Sequence[float] = ()
     batches: Sequence[int] = ()
     seeds: Sequence[int] = ()
+    label_fractions: Sequence[float] = ()
+    pretrain: bool = False  # Each model is also trained from pre-trained weights.
+    subsets: bool = False
     test: Sequence[Path] = ()
     test_editions: Sequence[str] = ()
     test_label_maps: Sequence[str] = ()
@@ -49,9 +52,13 @@ class StudyOptions:
             raise MMSCAError(f"Name each trainer once, not {list(self.trainers)}.")
         object.__setattr__(self, "trainers", expand_sets(self.trainers))
         if len(set(self.variants)) < len(self.variants):
-            raise MMSCAError("Name each optimiser, rate, batch and seed once.")
+            raise MMSCAError("Name each optimiser, rate, batch, label fraction and seed once.")
         if len(self.seeds) > 1 and (self.is_grid or self.ensemble):
             raise MMSCAError("Several seeds go with neither a grid nor an ensemble. Run those with one seed.")
+        if (self.pretrain or len(self.label_fractions) > 1) and self.ensemble:
+            raise MMSCAError("An ensemble goes with neither pre-training nor several label fractions.")
+        if (self.pretrain or self.label_fractions) and self.is_grid:
+            raise MMSCAError("A grid goes with neither pre-training nor label fractions. Give them its winner.")
         if self.folds is not None and not self.conversion.splits:
             self.folds_of(5)
         if self.preset not in (None, *PRESETS):
@@ -72,9 +79,16 @@ class StudyOptions:
         """A grid's runs share a seed, so that they differ in their settings alone."""
         aside, seeds = (GRID_SET_ASIDE, self.seeds or [0]) if self.is_grid else (None, self.seeds)
         choices: list[Sequence[Any]] = [each or [None] for each in (self.optimizers, self.rates, self.batches, seeds)]
+        settings = [
+            Settings(optimizer=optimizer, initial_lr=rate, patches_per_update=batch, set_aside=aside)
+            for optimizer, rate, batch in itertools.product(*choices[:-1])
+        ]
         return [
-            Variant(Settings(optimizer=optimizer, initial_lr=rate, patches_per_update=batch, set_aside=aside), seed)
-            for optimizer, rate, batch, seed in itertools.product(*choices)
+            Variant(each, seed, share, pretrained)
+            for each in settings
+            for share in self.label_fractions or [1]
+            for pretrained in sorted({False, self.pretrain})
+            for seed in choices[-1]
         ]
 
     def folds_of(self, count: int) -> list[int]:

@@ -39,7 +39,7 @@ def convert_once(workspace: Workspace, sources: Sequence[Source], options: Study
     conversion = options.conversion
     if workspace.raw.exists():
         has_regions = "regions_class_order" in read_json(workspace.raw / "dataset.json")
-        found = find_labelled(sources, editions=conversion.editions, label_maps=conversion.label_maps)
+        found = find_labelled(sources, conversion)
         if has_regions != (options.labels == "regions") or not was_made_from(workspace.raw, found, conversion):
             raise MMSCAError(
                 f"{workspace.root} holds a study of other cases or labels, or with other splits. Choose another folder."

@@ -1,6 +1,7 @@
 """Running the folds, with progress and time left."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -17,21 +18,24 @@ from nnunet_mmmsca.study.runs import Run
 
 # nnU-Net's log lines, after their time stamp.
 _EPOCH = re.compile(r": Epoch (\d+)\s*$")
-_CASE = re.compile(r": predicting ")
+_CASE = re.compile(r": predicting |^Subsets of ")
 
+MAX_CPU_JOBS = 4
 _CPU_ENVIRONMENT = {"nnUNet_n_proc_DA": "0"}  # On a CPU, loader processes only take cores from the network.
 
 
 class Runner:
-    """Runs `jobs` worker processes at a time. The first failure, or Ctrl-C, stops them all."""
+    """Runs a worker process for each. The first failure, or Ctrl-C, stops them all."""
 
-    def __init__(self, *, logs: Path, device: str, jobs: int) -> None:
-        self._logs, self._device, self._jobs = logs, device, jobs
+    def __init__(self, *, logs: Path, device: str, side_by_side: bool = False) -> None:
+        """On a CPU, small networks run faster `side_by_side` than sharing each step. Full-size ones need the memory."""
+        self._logs, self._device, self._side_by_side = logs, device, side_by_side and device == "cpu"
         self._lock = threading.Lock()
         self._processes: list[subprocess.Popen[str]] = []
         self._stopped = False
 
     def run(self, runs: Sequence[Run]) -> None:
+        self._jobs = min(usable_cores(), len(runs), MAX_CPU_JOBS) if self._side_by_side else 1
         self._bar = tqdm(
             total=sum(run.work for run in runs),
             bar_format="{percentage:3.0f}% |{bar:20}| {elapsed} so far, {remaining} left{postfix}",
@@ -59,7 +63,7 @@ class Runner:
             progress = _Progress(run, self._bar)
             process = self._start(run)
             self._processes.append(process)
-        log_file = self._logs / f"{run.model.name}__fold_{run.fold}.log"
+        log_file = self._logs / f"{run.name}.log"
         # If the worker is killed, its loader processes live on and keep its output open. So wait for the worker itself.
         reader = threading.Thread(target=self._follow, args=(process, log_file, progress), daemon=True)
         reader.start()
@@ -82,8 +86,7 @@ class Runner:
         cores = max(1, usable_cores() // self._jobs)
         on_cpu = self._device == "cpu"
         defaults = {"nnUNet_def_n_proc": str(min(cores, 8))} | (_CPU_ENVIRONMENT if on_cpu else {})
-        arguments = [str(run.model), str(run.fold), self._device, str(cores if on_cpu else 1)]
-        arguments += ["--npz"] * run.save_probabilities + ["--unvalidated"] * run.candidate
+        arguments = [self._device, str(cores if on_cpu else 1), pickle.dumps(run).hex()]
         return subprocess.Popen(
             [sys.executable, "-u", "-m", "nnunet_mmmsca.study.worker", *arguments],
             env=defaults | dict(os.environ),
@@ -113,7 +116,7 @@ class _Progress:
             self._begin(self._cost.per_epoch, f"epoch {epoch + 1}/{self._cost.epochs}")
         elif _CASE.search(line):
             self._cases += 1
-            self._begin(self._cost.per_case, f"validating {self._cases}/{len(self._run.validation_cases)}")
+            self._begin(self._cost.per_case, f"validating {self._cases}/{self._run.cases_to_score}")
 
     def finish(self) -> None:
         self._begin(0, "finished")

@@ -14,7 +14,6 @@ from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.files import atomic_folder, read_json
-from nnunet_mmmsca.parallel import usable_cores
 from nnunet_mmmsca.report import experiments
 from nnunet_mmmsca.report.compare import Extra, write_report
 from nnunet_mmmsca.report.comparison import Comparison, gather
@@ -23,7 +22,7 @@ from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.cost import in_words, seconds_per_pass
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.runner import Runner
-from nnunet_mmmsca.study.runs import Run, list_runs
+from nnunet_mmmsca.study.runs import Run, list_pretrainings, list_runs
 from nnunet_mmmsca.study.testing import find_test_set, score_test_set
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.families import RIVALS
@@ -32,7 +31,6 @@ from nnunet_mmmsca.training.lookup import build_network, find_trainer
 log = logging.getLogger(__name__)
 
 DEMO_CASES = 15
-MAX_CPU_JOBS = 4
 
 
 def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> Path:
@@ -56,19 +54,20 @@ def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> P
             archives.close()
         experiment = prepare.plan_once(workspace, options)
         runs = list_runs(workspace, experiment, options)
-        _train(workspace, experiment, runs, device=device, preset=options.preset)
+        for stage in (list_pretrainings(runs), runs):
+            _train(workspace, experiment, stage, device=device, preset=options.preset)
         winners = grid.choose(runs)
         _train(workspace, experiment, winners, device=device, preset=options.preset)
         comparison = _compare(
-            workspace, _models(experiment, runs, winners), sorted({run.fold for run in runs}), options
+            workspace, _models(experiment, runs, winners), sorted({int(run.fold) for run in runs}), options
         )
         extras = []
         if winners:
             losses = grid.losses(runs, winners)
-            extras.append(Extra("grid.csv", losses, experiments.grid(losses)))
+            extras.append(Extra("grid.csv", losses, [experiments.grid(losses)]))
         if test:
             scores = score_test_set(test, comparison, workspace, device=device)
-            extras.append(Extra("test.csv", scores, experiments.test(scores, test.table)))
+            extras.append(Extra("test.csv", scores, [experiments.test(scores, test.table)]))
         return write_report(comparison, workspace.report, extras)
 
 
@@ -77,14 +76,12 @@ def _train(workspace: Workspace, experiment: Experiment, runs: list[Run], *, dev
         return
     dataset = read_json(workspace.raw / "dataset.json")
     for name in {run.trainer for run in pending} & set(RIVALS):  # A missing extra or a 2D plan, before any run starts.
-        build_network(name, experiment.plans, experiment.configuration, dataset)
+        build_network(find_trainer(name), experiment.plans, experiment.configuration, dataset)
     log.info("%d of %d runs to do, on %s, with -c %s.", len(pending), len(runs), device, experiment.name)
     if device != "cuda" and not preset:
         _announce_duration(experiment, dataset, pending, device=device)
     prepare.preprocess_once(workspace, experiment)
-    # Small networks run faster side by side than sharing each step. Full-size ones need the memory.
-    jobs = min(usable_cores(), len(pending), MAX_CPU_JOBS) if device == "cpu" and preset else 1
-    Runner(logs=workspace.logs, device=device, jobs=jobs).run(pending)
+    Runner(logs=workspace.logs, device=device, side_by_side=bool(preset)).run(pending)
 
 
 def _models(experiment: Experiment, runs: list[Run], winners: list[Run]) -> list[Path]:
@@ -118,10 +115,10 @@ def demo_source(output: Path) -> Path:
 
 def _announce_duration(experiment: Experiment, dataset: dict[str, Any], runs: list[Run], *, device: str) -> None:
     log.info("Timing a training step of each network.")
-    speed = {name: seconds_per_pass(name, experiment, dataset, device=device) for name in {run.trainer for run in runs}}
+    speed = {name: seconds_per_pass(name, experiment, dataset, device=device) for name in {run.network for run in runs}}
     log.warning(
         "Without a GPU this study will take about %s. Ctrl-C stops it; --preset small makes it fit a CPU.",
-        in_words(sum(run.work * speed[run.trainer] for run in runs)),
+        in_words(sum(run.work * speed[run.network] for run in runs)),
     )
 
 

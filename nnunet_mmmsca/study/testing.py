@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -45,8 +45,10 @@ def find_test_set(
     held_out = {path.name.removesuffix(".nii.gz") for path in (workspace.raw / "labelsTs").glob("*.nii.gz")}
     if not held_out and not tested:
         return None
-    own = find_labelled(pooled, editions=options.conversion.editions, label_maps=options.conversion.label_maps).cases
-    others = find_labelled(tested, editions=options.test_editions, label_maps=options.test_label_maps)
+    own = find_labelled(pooled, options.conversion).cases
+    others = find_labelled(
+        tested, replace(options.conversion, editions=options.test_editions, label_maps=options.test_label_maps)
+    )
     if others.unlabelled:
         log.warning("Not testing on %d cases without a mask: %s.", len(others.unlabelled), listed(others.unlabelled))
     cases = {f"own/{case.name}": case for case in own} | {f"test/{case.name}": case for case in others.cases}

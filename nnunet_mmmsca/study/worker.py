@@ -5,43 +5,73 @@ schedule in the plans, and a CPU run keeps to its share of the cores.
 """
 
 import os
+import pickle
 import signal
 import sys
 import threading
-from pathlib import Path
+from typing import Any
 
 import torch
-from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
+from nnunetv2.run.run_training import maybe_load_checkpoint
 
 from nnunet_mmmsca.errors import DivergedError
-from nnunet_mmmsca.files import write_json
-from nnunet_mmmsca.study.workspace import DATASET
+from nnunet_mmmsca.files import read_json, write_json
+from nnunet_mmmsca.study.runs import Run
+from nnunet_mmmsca.study.subsets import score_subsets
+from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.engine.memory import keep_freed_memory
+from nnunet_mmmsca.training.families import PRETRAINER
+from nnunet_mmmsca.training.lookup import find_trainer
+from nnunet_mmmsca.training.pretraining import Pretrainer
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
+from nnunet_mmmsca.training.trust import read_checkpoint
 
 
-def train_fold(model: Path, fold: int, *, device: str, threads: int, save_probabilities: bool, validate: bool) -> None:
+def finish(run: Run, *, device: str, threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    name, plans, configuration = model.name.split("__")
-    trainer = get_trainer_from_args(DATASET, configuration, fold, name, plans, True, torch.device(device))
+    workspace = Workspace(run.model.parents[2])
+    if run.needs_validation or not run.trained:
+        _train_and_validate(run, _make_trainer(run, workspace, device))
+    if run.needs_subsets:
+        score_subsets(run.model, run.fold, run.validation_cases, raw=workspace.raw, device=device)
+
+
+def _make_trainer(run: Run, workspace: Workspace, device: str) -> Any:
+    name, plans, configuration = run.model.name.split("__")
+    kind: Any = Pretrainer if name == PRETRAINER else find_trainer(name)
+    trainer = kind(
+        plans=read_json(workspace.preprocessed / f"{plans}.json") | {"continue_training": True},
+        configuration=configuration,
+        fold=run.fold,
+        dataset_json=read_json(workspace.preprocessed / "dataset.json"),
+        device=torch.device(device),
+    )
     follow_planned_schedule(trainer)
     if device == "cpu":
         keep_freed_memory(trainer.configuration_manager, bytes_per_value=4)
-    trained = Path(trainer.output_folder, "checkpoint_final.pth").exists()
-    maybe_load_checkpoint(trainer, continue_training=not trained, validation_only=trained)
+    return trainer
+
+
+def _train_and_validate(run: Run, trainer: Any) -> None:
+    if any(run.folder.glob("checkpoint_*.pth")):
+        maybe_load_checkpoint(trainer, continue_training=not run.trained, validation_only=run.trained)
+    elif run.pretraining:
+        maybe_load_checkpoint(trainer, False, False, pretrained_weights_file=str(run.pretraining.checkpoint))
+    elif run.weights:
+        trainer.initialize()
+        trainer.plain_network.load_state_dict(read_checkpoint(run.weights))
     try:
-        if not trained:
+        if not run.trained:
             trainer.run_training()
     except DivergedError:
-        if validate:
+        if not run.candidate:
             raise
-        write_json(Path(trainer.output_folder, SET_ASIDE_FILE), {"loss": None})  # A grid may well hold such settings.
-    if not validate:
-        return
-    Path(trainer.output_folder, "validation", "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.
-    trainer.perform_actual_validation(save_probabilities)
+        write_json(run.folder / SET_ASIDE_FILE, {"loss": None})  # A grid may well hold such settings.
+    if run.needs_validation:
+        (run.folder / "validation" / "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.
+        trainer.perform_actual_validation(run.save_probabilities)
 
 
 def _stop_with_the_study() -> None:
@@ -52,12 +82,5 @@ def _stop_with_the_study() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_the_study, daemon=True).start()
-    model, fold, device, threads, *flags = sys.argv[1:]
-    train_fold(
-        Path(model),
-        int(fold),
-        device=device,
-        threads=int(threads),
-        save_probabilities="--npz" in flags,
-        validate="--unvalidated" not in flags,
-    )
+    device, threads, run = sys.argv[1:]
+    finish(pickle.loads(bytes.fromhex(run)), device=device, threads=int(threads))

@@ -48,6 +48,9 @@ class Workspace:
     def logs(self) -> Path:
         return self.root / "logs"
 
+    def model(self, trainer: str, plans: str, configuration: str) -> Path:
+        return self.results / f"{trainer}__{plans}__{configuration}"
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other studies out, and point nnU-Net at these folders, until the block ends."""

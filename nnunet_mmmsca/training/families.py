@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+PRETRAINER = "Pretrainer"  # Not one for -tr: it segments nothing.
 CONTROL, FULL = "FastUNetTrainer", "MMSCATrainer"
 ABLATION = {
     CONTROL: "none",

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import distributed
 
-from nnunet_mmmsca.brats.editions import PATIENTS_KEY, patient_of
-from nnunet_mmmsca.brats.splits import draw, join
 from nnunet_mmmsca.files import write_json
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
+from nnunet_mmmsca.training.patients import take_share
 from nnunet_mmmsca.training.safe import close_loader
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 from nnunet_mmmsca.training.trust import read_checkpoint
@@ -26,10 +25,7 @@ class JudgedTrainer(EngineTrainer):
         training, validation = super().get_tr_and_val_datasets()
         if not self.settings.set_aside:
             return training, validation
-        recorded = self.dataset_json.get(PATIENTS_KEY, {})
-        patients = join({case: [recorded.get(case) or patient_of(case)] for case in training.identifiers})
-        sides = draw(patients, {"aside": self.settings.set_aside})
-        kept, self._set_aside = (sorted(itertools.chain(*sides[side])) for side in ("train", "aside"))
+        self._set_aside, kept = take_share(training.identifiers, self.dataset_json, self.settings.set_aside)
         previous = self.folder_with_segs_from_previous_stage
         return tuple(
             self.dataset_class(self.preprocessed_dataset_folder, cases, previous) for cases in (kept, self._set_aside)

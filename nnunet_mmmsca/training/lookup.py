@@ -1,5 +1,6 @@
 """Finding a trainer as nnU-Net does."""
 
+import inspect
 import io
 import warnings
 from contextlib import redirect_stdout
@@ -12,9 +13,13 @@ from torch import nn
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training import trainers
+from nnunet_mmmsca.training.families import ABLATION
 
 
 def find_trainer(name: str) -> Any:
+    """Its search imports every trainer that it has, which takes a second."""
+    if name in trainers.__all__:
+        return getattr(trainers, name)
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # From other trainers, which the search imports.
@@ -23,10 +28,19 @@ def find_trainer(name: str) -> Any:
         raise MMSCAError(f"nnU-Net finds no trainer {name!r}. Ours are {', '.join(trainers.__all__)}.") from error
 
 
+def same_network(trainer: type) -> str | None:
+    """Which of the ablation's trainers builds the network that this one does."""
+
+    def builds(kind: type) -> list[object]:
+        return [inspect.getattr_static(kind, key, None) for key in ("build_network_architecture", "msca", "gaf")]
+
+    return next((name for name in ABLATION if builds(find_trainer(name)) == builds(trainer)), None)
+
+
 def build_network(
-    trainer: str, plans: PlansManager, configuration: ConfigurationManager, dataset: dict[str, Any]
+    trainer: Any, plans: PlansManager, configuration: ConfigurationManager, dataset: dict[str, Any]
 ) -> nn.Module:
     """As nnU-Net's predictor does: without deep supervision."""
     channels = determine_num_input_channels(plans, configuration, dataset)
     heads = plans.get_label_manager(dataset).num_segmentation_heads
-    return find_trainer(trainer).build_network_architecture(plans, configuration, channels, heads, False)
+    return trainer.build_network_architecture(plans, configuration, channels, heads, False)

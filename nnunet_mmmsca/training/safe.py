@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.training.checkpoints import KEPT, random_state, restore_random_state, write_checkpoint
-from nnunet_mmmsca.training.schedule import follow_planned_schedule
+from nnunet_mmmsca.training.patients import take_share
+from nnunet_mmmsca.training.schedule import follow_planned_schedule, planned_label_fraction
 from nnunet_mmmsca.training.settings import Settings, no_settings_in
 from nnunet_mmmsca.training.stopping import StopRequest
 
@@ -43,6 +44,7 @@ class SafeTrainer(nnUNetTrainer):
     ) -> None:
         super().__init__(plans, configuration, fold, dataset_json, device)
         follow_planned_schedule(self)
+        self._label_fraction = planned_label_fraction(self.configuration_manager.configuration)
         self.settings = self.settings_in(self.configuration_manager.configuration)
         self._resumed: dict[str, Any] | None = None  # What the loaded checkpoint holds under RESUME_KEY.
         self._losses: list[Any] = []  # Of the steps taken in the current epoch. They may still be on the device.
@@ -62,6 +64,13 @@ class SafeTrainer(nnUNetTrainer):
         """Without the wrappers of DDP and the compiler."""
         network = self.network.module if isinstance(self.network, DistributedDataParallel) else self.network
         return getattr(network, "_orig_mod", network)
+
+    def do_split(self) -> tuple[list[str], list[str]]:
+        training, validation = super().do_split()
+        if (share := self._label_fraction) < 1:
+            training, _ = take_share(training, self.dataset_json, share)
+            self.print_to_log_file(f"With {100 * share:g}% of the patients, {len(training)} training cases remain.")
+        return training, validation
 
     def run_training(self) -> None:
         self._refuse_to_overwrite()

@@ -1,4 +1,4 @@
-"""The length and the seed of a training, as a configuration in the plans states them."""
+"""The length, the seed and the share of the labels of a training, as a configuration in the plans states them."""
 
 from __future__ import annotations
 
@@ -48,3 +48,10 @@ def planned_seed(configuration: Mapping[str, Any]) -> int | None:
     if seed is not None and (type(seed) is not int or seed < 0):
         raise MMSCAError(f"seed must be a whole number of at least 0, not {seed!r}.")
     return seed
+
+
+def planned_label_fraction(configuration: Mapping[str, Any]) -> float:
+    share = configuration.get("label_fraction", 1)
+    if type(share) not in (int, float) or not 0 < share <= 1:
+        raise MMSCAError(f"label_fraction must be above 0 and at most 1, such as 0.1, not {share!r}.")
+    return share

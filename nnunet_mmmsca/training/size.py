@@ -7,7 +7,7 @@ from nnunetv2.utilities.label_handling.label_handling import determine_num_input
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch.utils.flop_counter import FlopCounterMode
 
-from nnunet_mmmsca.training.lookup import build_network
+from nnunet_mmmsca.training.lookup import build_network, find_trainer
 from nnunet_mmmsca.training.trust import require_known_network
 
 
@@ -46,4 +46,4 @@ def _empty(
     channels = determine_num_input_channels(manager, planned, dataset)
     with torch.device("meta"):
         batch = torch.empty(planned.configuration.get("batch_size", 1), channels, *planned.patch_size)
-        return build_network(trainer, manager, planned, dataset).to("meta"), batch
+        return build_network(find_trainer(trainer), manager, planned, dataset).to("meta"), batch

@@ -15,6 +15,7 @@ from nnunet_mmmsca.training.rivals import (
     TransBTSTrainer,
     UNetPlusPlusTrainer,
 )
+from nnunet_mmmsca.training.robust import DroppingTrainer
 from nnunet_mmmsca.training.safe import SafeTrainer
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "MMSCATrainer_noMSCA",
     "MMSCATrainer_noMSCA_noGAF",
     "MMSCATrainer_paper",
+    "MMSCATrainer_robust",
     "SegNetTrainer",
     "StockTrainer",
     "SwinUNETRTrainer",
@@ -65,6 +67,10 @@ class MMSCATrainer(JudgedTrainer):
             gaf=cls.gaf,
             deep_supervision=enable_deep_supervision,
         )
+
+
+class MMSCATrainer_robust(DroppingTrainer, MMSCATrainer):
+    """Segments from any of the sequences that it is given."""
 
 
 class MMSCATrainer_noMSCA(MMSCATrainer):

@@ -1,0 +1,103 @@
+"""`mmsca pretrain`: weights for `-pretrained_weights`, from scans without labels."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from nnunetv2.paths import nnUNet_raw
+
+from nnunet_mmmsca.brats.cases import Case, find_scans
+from nnunet_mmmsca.brats.scans import read_scan
+from nnunet_mmmsca.brats.seen import same_patients
+from nnunet_mmmsca.brats.sources import Source, open_sources
+from nnunet_mmmsca.brats.splits import read_splits
+from nnunet_mmmsca.devices import choose_device
+from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
+from nnunet_mmmsca.files import atomic_file, read_json
+from nnunet_mmmsca.study import side
+from nnunet_mmmsca.study.configure import Experiment
+from nnunet_mmmsca.study.runner import Runner
+from nnunet_mmmsca.study.runs import plan_run
+from nnunet_mmmsca.study.variants import Variant
+from nnunet_mmmsca.training.families import FULL, PRETRAINER
+from nnunet_mmmsca.training.preprocessing import Preprocessing
+from nnunet_mmmsca.training.pretraining import pretraining_epochs, require_pretrainable
+from nnunet_mmmsca.training.schedule import Schedule
+from nnunet_mmmsca.training.trust import read_checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def pretrain(
+    sources: Sequence[Path],
+    dataset_id: int,
+    output: Path,
+    *,
+    plans: str = "nnUNetPlans",
+    configuration: str = "3d_fullres",
+    trainer: str = FULL,
+    fold: int | None = None,
+    epochs: int | None = None,
+    device: str | None = None,
+) -> Path:
+    """Pre-train the network that `trainer` builds for a planned dataset, on the scans of other patients.
+
+    With a `fold`, its training patients may take part too.
+
+    Example:
+        pretrain([Path("MICCAI_BraTS2020_ValidationData")], 1, Path("pretrained.pth"))
+    """
+    if output.is_dir():
+        raise MMSCAError(f"{output} is a folder. Name a file, such as pretrained.pth.")
+    side.require_free(output)
+    device, network = choose_device(device), require_pretrainable(trainer)
+    target = Experiment.find(dataset_id, plans, configuration)
+    planned = Preprocessing(target.plans, target.configuration, read_json(target.file.parent / "dataset.json"))
+    side.require_named_sequences(planned)
+    schedule = Schedule(pretraining_epochs(target.configuration) if epochs is None else epochs)
+    with open_sources(sources, output=output, ignore=[side.scratch_for(output)]) as opened:
+        cases = _never_scored(opened, planned, allowed=_training_cases(target, fold))
+        scratch = side.side_experiment(
+            output,
+            planned,
+            cases,
+            lambda case, stem: planned.save(read_scan(case), None, stem),
+            name="unlabelled",
+            entries={"num_epochs": schedule.num_epochs},
+            origin=network,
+        )
+        with scratch as (workspace, experiment):
+            run = plan_run(workspace, experiment, PRETRAINER, Variant(pretrains=network))
+            log.info("Pre-training on %d cases for %d epochs.", len(cases), run.cost.epochs)
+            Runner(logs=workspace.logs, device=device).run([] if run.finished else [run])
+            with atomic_file(output) as file:
+                torch.save({"network_weights": read_checkpoint(run.checkpoint)["network_weights"]}, file)
+    return output
+
+
+def _training_cases(target: Experiment, fold: int | None) -> set[str]:
+    if fold is None:
+        return set()
+    splits = read_splits(target.file.parent / "splits_final.json")
+    if not 0 <= fold < len(splits):
+        raise MMSCAError(f"Folds are 0 to {len(splits) - 1}, not {fold}.")
+    return set(splits[fold]["train"])
+
+
+def _never_scored(sources: Sequence[Source], planned: Preprocessing, *, allowed: set[str]) -> list[Case]:
+    """Without the patients of the dataset, other than those of its `allowed` cases."""
+    found = find_scans(sources, channels=planned.channels, numbering=planned.channels, may_lack=True)
+    raise_if_any(list(found.problems.values()))
+    if not nnUNet_raw.get() or not (raw := Path(nnUNet_raw, planned.plans.dataset_name)).is_dir():
+        raise MMSCAError(f"nnUNet_raw must hold {planned.plans.dataset_name}, so that its patients can be left out.")
+    matches = same_patients(found.cases, sources, dataset=raw, channels=planned.channels)
+    scored = [name for name, others in matches.items() if others - allowed]
+    if len(scored) == len(found.cases):
+        raise MMSCAError(
+            f"{raw.name} scores the patient of every case in the sources, so pre-training must not see them. "
+            "Give other scans, or -f N for weights that suit only fold N, from its training patients."
+        )
+    if scored:
+        log.warning("Leaving out %d cases whose patients %s scores: %s.", len(scored), raw.name, listed(scored))
+    return [case for case in found.cases if not matches[case.name] - allowed]

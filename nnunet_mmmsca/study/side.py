@@ -1,0 +1,88 @@
+"""A training on cases outside any dataset, in a scratch workspace that lasts until it has finished."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nnunet_mmmsca.brats.cases import Case
+from nnunet_mmmsca.brats.editions import ABSENT_KEY, CHANNELS, PATIENTS_KEY
+from nnunet_mmmsca.brats.records import files_digest
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import atomic_folder, read_json, write_json
+from nnunet_mmmsca.inference.postprocessing import PLANS_KEY
+from nnunet_mmmsca.parallel import map_cases
+from nnunet_mmmsca.study.configure import Experiment
+from nnunet_mmmsca.study.workspace import DATASET, Workspace
+from nnunet_mmmsca.training.preprocessing import Preprocessing
+
+_PLANS, _CASES = "nnUNetPlans", "cases"
+_OF_THE_DATASET = ("inherits_from", "next_stage", "label_fraction", "pretrained", "set_aside", "patience")
+_MOST_AT_ONCE = 4  # Preprocessing a full-size case takes about 1 GB.
+
+
+def scratch_for(output: Path) -> Path:
+    return output.absolute().with_name(output.absolute().name + ".unfinished")
+
+
+def require_free(output: Path) -> None:
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise MMSCAError(f"{output} exists, and would be overwritten. Choose another -o.")
+
+
+def require_named_sequences(planned: Preprocessing) -> None:
+    if unnamed := [channel for channel in planned.channels if channel not in CHANNELS]:
+        raise MMSCAError(f"Its dataset.json does not say which of {', '.join(CHANNELS)} {unnamed[0]} is.")
+    if planned.configuration.previous_stage_name:
+        raise MMSCAError("The second stage of a cascade cannot be trained by itself.")
+
+
+@contextmanager
+def side_experiment(
+    output: Path,
+    planned: Preprocessing,
+    cases: Sequence[Case],
+    save: Callable[[Case, Path], None],
+    *,
+    name: str,
+    entries: Mapping[str, Any],
+    origin: object,
+) -> Iterator[tuple[Workspace, Experiment]]:
+    """The configuration `name` is the planned one with `entries`, and each of its folds trains on all `cases`.
+
+    A rerun continues if it has the same cases, plans and `origin`. The scratch folder goes when the block succeeds.
+    """
+    own = {key: value for key, value in planned.configuration.configuration.items() if key not in _OF_THE_DATASET}
+    plans = {key: value for key, value in planned.plans.plans.items() if key != PLANS_KEY}
+    plans |= {"dataset_name": DATASET, "plans_name": _PLANS}
+    plans["configurations"] = {name: own | {"data_identifier": _CASES, **entries}}
+    dataset = {key: value for key, value in planned.dataset.items() if key not in (PATIENTS_KEY, ABSENT_KEY)}
+    contents = map_cases(files_digest, cases, title="Checking"), [case.scheme for case in cases]
+    digest = hashlib.sha256(repr((plans, dataset, contents, origin)).encode()).hexdigest()
+    workspace = Workspace(scratch_for(output))
+    folder = workspace.preprocessed
+    with workspace.claimed(), _removed_unless_begun(workspace):
+        if folder.exists() and read_json(folder / "digest.json") != digest:
+            raise MMSCAError(f"{workspace.root} holds a training of other cases or settings. Finish or remove it.")
+        if not folder.exists():
+            with atomic_folder(folder) as staged:
+                (staged / _CASES).mkdir()
+                map_cases(lambda c: save(c, staged / _CASES / c.name), cases, title="Preprocessing", most=_MOST_AT_ONCE)
+                write_json(staged / f"{_PLANS}.json", plans)
+                write_json(staged / "dataset.json", dataset | {"numTraining": len(cases)})
+                write_json(staged / "dataset_fingerprint.json", {})  # nnU-Net only copies it.
+                write_json(staged / "digest.json", digest)
+        yield workspace, Experiment.read(folder / f"{_PLANS}.json", name)
+    shutil.rmtree(workspace.root)
+
+
+@contextmanager
+def _removed_unless_begun(workspace: Workspace) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if not workspace.preprocessed.exists():
+            shutil.rmtree(workspace.root)
+        raise
