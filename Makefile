@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
+.PHONY: install demo test lint slurm-test kill-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
 
 install: $(INSTALLED)
 
@@ -22,6 +22,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+slurm-test: $(INSTALLED)
+	tests/with_slurm.sh $(BIN)/python -m pytest -m slurm
+
+kill-test: $(INSTALLED)
+	$(BIN)/python -m pytest -m kill --numprocesses 2
 
 gpu-test: gpu
 	$(BIN)/python -m pytest -m gpu

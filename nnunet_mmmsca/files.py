@@ -45,8 +45,8 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_json(path: Path, content: object) -> None:
-    write_text(path, json.dumps(content, indent=4) + "\n")
+def write_json(path: Path, content: object, *, shared: bool = False) -> None:
+    write_bytes(path, (json.dumps(content, indent=4) + "\n").encode(), shared=shared)
 
 
 def read_json(path: Path) -> Any:
@@ -54,3 +54,11 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise MMSCAError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_whole_json(path: Path) -> Any:
+    """None if it is not there, or if another program is writing it or was killed while it did."""
+    try:
+        return read_json(path)
+    except (FileNotFoundError, MMSCAError):
+        return None

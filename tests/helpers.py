@@ -56,6 +56,12 @@ def rewrite(path, change=lambda array: array, *, affine=None):
     nibabel.save(nibabel.Nifti1Image(change(voxels(path).copy()), image.affine if affine is None else affine), path)
 
 
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
 def snapshot(folder):
     """Changes when any file below `folder` is written."""
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*") if path.is_file()}

@@ -1,6 +1,5 @@
 """`mmsca predict` and `Segmenter`, on the models of a real study."""
 
-import json
 import os
 import shutil
 import zipfile
@@ -11,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from downloads import SUFFIXES, as_decathlon, in_world, move, reorient, reoriented
-from helpers import DATASET, rewrite, run, snapshot, voxels
+from helpers import DATASET, edit, rewrite, run, snapshot, voxels
 
 from nnunet_mmmsca import Segmenter
 from nnunet_mmmsca.brats.phantoms import write_phantom
@@ -20,12 +19,6 @@ from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
 
 CASE, OTHER, NEW = "BraTS2021_00100", "BraTS2021_00101", "BraTS-GLI-00100-000"
 TO_2021 = np.array([0, 2, 1, 4], np.uint8)
-
-
-def edit(file, change):
-    content = json.loads(file.read_text())
-    change(content)
-    file.write_text(json.dumps(content))
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import time
 
@@ -72,14 +71,6 @@ def test_without_a_gpu_or_preset_the_duration_comes_before_any_training(study):
         announcement = next(line for line in process.stdout if "will take" in line or "so far" in line)
         os.killpg(process.pid, signal.SIGKILL)
     assert "hours" in announcement or "days" in announcement
-
-
-def test_a_failed_run_is_named_with_its_log(mmsca, study, demo_arguments):
-    fold = study / MODEL.format("MMSCATrainer") / "fold_0"
-    shutil.rmtree(fold / "validation")
-    (fold / "checkpoint_final.pth").write_text("spoilt")
-    message = mmsca(*demo_arguments, "-o", study, fails=True)
-    assert "MMSCATrainer fold 0 failed" in message and str(study / "logs") in message
 
 
 def test_results_are_not_reused_for_other_data_or_labels(mmsca, study, demo_arguments):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from nnunet_mmmsca.bench.machine import describe_device
 from nnunet_mmmsca.brats.cases import Found
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.brats.masks import find_masks
@@ -17,6 +16,7 @@ from nnunet_mmmsca.evaluation.paired import paired_difference
 from nnunet_mmmsca.inference.outputs import OutputFolder
 from nnunet_mmmsca.inference.predict import predict_cases
 from nnunet_mmmsca.inference.segmenter import Segmenter
+from nnunet_mmmsca.machine import describe_device
 from nnunet_mmmsca.report.comparison import pair_up
 from nnunet_mmmsca.report.models import Model, read_models, shared_folds
 from nnunet_mmmsca.report.references import describe_cases, find_references

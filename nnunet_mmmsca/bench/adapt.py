@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nnunet_mmmsca.bench.machine import describe_device
 from nnunet_mmmsca.brats.cases import Case
 from nnunet_mmmsca.brats.editions import patient_of
 from nnunet_mmmsca.brats.labels import REGIONS
@@ -22,6 +21,7 @@ from nnunet_mmmsca.evaluation.overlap import dice_by_region
 from nnunet_mmmsca.evaluation.paired import paired_difference
 from nnunet_mmmsca.inference.model import Model
 from nnunet_mmmsca.inference.segmenter import Segmenter
+from nnunet_mmmsca.machine import describe_device
 from nnunet_mmmsca.report.models import read_models
 from nnunet_mmmsca.report.summary import points
 from nnunet_mmmsca.study.adapt import find_cases, train_on

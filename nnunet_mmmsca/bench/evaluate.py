@@ -11,7 +11,6 @@ import nibabel
 import numpy as np
 import surface_distance
 
-from nnunet_mmmsca.bench.machine import describe_machine
 from nnunet_mmmsca.brats.editions import BRATS_SHAPE
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.brats.masks import find_masks
@@ -20,6 +19,7 @@ from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.evaluation.overlap import region_mask
+from nnunet_mmmsca.machine import describe_machine
 from nnunet_mmmsca.scoring.evaluate import evaluate, pair_masks
 from nnunet_mmmsca.scoring.pairs import Pair
 

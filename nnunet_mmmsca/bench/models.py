@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnunet_mmmsca.bench.machine import describe_device, describe_machine
 from nnunet_mmmsca.bench.phantoms import plan_on_phantoms, write_untrained
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.segmenter import Segmenter
+from nnunet_mmmsca.machine import describe_device, describe_machine
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.families import expand_sets

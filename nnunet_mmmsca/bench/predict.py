@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from nnunet_mmmsca.bench.machine import describe_device, describe_machine
 from nnunet_mmmsca.bench.phantoms import plan_on_phantoms, write_untrained
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
@@ -24,6 +23,7 @@ from nnunet_mmmsca.brats.volumes import Volume, compress
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.inference.segmenter import Segmenter
+from nnunet_mmmsca.machine import describe_device, describe_machine
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, NNUNET_FOLDERS, Workspace
 

@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from nnunet_mmmsca.bench.machine import describe_device, describe_machine
 from nnunet_mmmsca.bench.phantoms import plan_on_phantoms
 from nnunet_mmmsca.bench.train_worker import Job, Timing
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json, write_json
+from nnunet_mmmsca.machine import describe_device, describe_machine
 from nnunet_mmmsca.parallel import usable_cores
 from nnunet_mmmsca.study import prepare
 from nnunet_mmmsca.study.configure import Experiment

@@ -8,6 +8,7 @@ from typing import Any
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import PAPER_GRID, StudyOptions
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.training.settings import Settings
@@ -22,10 +23,21 @@ def study(arguments: Namespace) -> None:
         setattr(arguments, name, getattr(arguments, name) or values)
     arguments.conversion = _filled(ConversionOptions, arguments)
     options = _filled(StudyOptions, arguments)
+    asked = {each.name: value for each in fields(Cluster) if (value := getattr(arguments, each.name))}
+    if asked and not arguments.slurm:
+        raise MMSCAError(f"--{next(iter(asked))} goes with --slurm.")
+    cluster = Cluster(**asked)
 
-    from nnunet_mmmsca.study.study import demo_source, run_study
+    from nnunet_mmmsca.study.study import demo_source, run_study, submit_study
 
-    print(run_study(arguments.sources or [demo_source(arguments.output)], arguments.output, options))
+    study = (arguments.sources or [demo_source(arguments.output)], arguments.output, options)
+    print(submit_study(*study, cluster) if arguments.slurm else run_study(*study))
+
+
+def status(arguments: Namespace) -> None:
+    from nnunet_mmmsca.study.status import describe_status
+
+    print(describe_status(arguments.folder))
 
 
 def convert(arguments: Namespace) -> None:

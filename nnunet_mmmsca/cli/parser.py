@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.cli import commands
+from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import DEVICES, StudyOptions
 from nnunet_mmmsca.study.presets import PRESETS
 from nnunet_mmmsca.training.settings import OPTIMIZERS
@@ -19,6 +20,7 @@ def build_parser() -> ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for run, add_flags, summary in (
         (commands.study, _study, "From downloaded BraTS folders to a cross-validated report. A rerun continues."),
+        (commands.status, _status, "Show how far each run of a study is, and why any failed."),
         (commands.convert, _convert, "Write BraTS folders as an nnU-Net dataset in $nnUNet_raw."),
         (commands.configure, _configure, "Write settings into the plans, and print the -c for nnUNetv2_train."),
         (commands.pretrain, _pretrain, "Pre-train a network on scans without labels, for -pretrained_weights."),
@@ -88,6 +90,22 @@ def _study(parser: ArgumentParser) -> None:
         add(f"--test-{flag}", dest=dest, action="append", default=[], metavar="VALUE", help=f"--{flag}, for those")
     add("--ensemble", action="store_true", help="add a row for the models' ensemble")
     _conversion(parser)
+    add = parser.add_argument_group("on a cluster").add_argument
+    add("--slurm", action="store_true", help="submit a job for each run and one for the report, and return")
+    add("--partition", metavar="NAME")
+    add("--time", metavar="LIMIT", help=f"of a job, which then requeues and resumes (default: {Cluster().time})")
+    add("--account", metavar="NAME")
+    add(
+        "--sbatch",
+        nargs="+",
+        action="extend",
+        metavar="KEY=VALUE",
+        help="its other options (default: gres=gpu:1 cpus-per-task=12 mem=48G)",
+    )
+
+
+def _status(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a study's folder")
 
 
 def _convert(parser: ArgumentParser) -> None:

@@ -1,16 +1,16 @@
 """From results folders to the report's files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jinja2
 import pandas as pd
 
 from nnunet_mmmsca import escaping
 from nnunet_mmmsca.files import write_bytes, write_text
-from nnunet_mmmsca.report import drawing, experiments, few_labels, figures, subsets, summary, tables
+from nnunet_mmmsca.report import drawing, experiments, few_labels, figures, provenance, subsets, summary, tables
 from nnunet_mmmsca.report.comparison import Comparison, gather
 from nnunet_mmmsca.report.drawing import Picture
 from nnunet_mmmsca.report.overlays import overlays
@@ -58,10 +58,12 @@ def compare(
     return write_report(gather(folders, output, reference=reference, folds=folds, seeds=seeds), output)
 
 
-def write_report(comparison: Comparison, output: Path, extras: Sequence[Extra] = ()) -> Path:
+def write_report(
+    comparison: Comparison, output: Path, extras: Sequence[Extra] = (), *, record: Mapping[str, Any] | None = None
+) -> Path:
     if (scores := subsets.gather_subsets(comparison)) is not None:
         extras = [*extras, Extra("subsets.csv", scores, subsets.tables(scores, comparison.cases["patient"]))]
-    report = _build(comparison, [table for extra in extras for table in extra.tables])
+    report = _build(comparison, [table for extra in extras for table in extra.tables], record or {})
     for stale in get_args(ExtraFile):
         if (file := output / stale).exists() and file.read_bytes().startswith(_EXTRA_HEADERS):
             file.unlink()  # An earlier report's would pass for this one's.
@@ -75,7 +77,7 @@ def write_report(comparison: Comparison, output: Path, extras: Sequence[Extra] =
     return output / "report.html"
 
 
-def _build(comparison: Comparison, extras: Sequence[Table]) -> Report:
+def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str, Any]) -> Report:
     with drawing.style():
         sections = [
             experiments.ablation(comparison),
@@ -102,6 +104,7 @@ def _build(comparison: Comparison, extras: Sequence[Table]) -> Report:
             figures.precision_recall_curves(comparison),
             tables.costs(comparison),
             tables.settings(comparison),
+            provenance.table(comparison, record),
         ]
     return Report(
         title=f"Cross-validation on {comparison.models[0].plans['dataset_name']}",

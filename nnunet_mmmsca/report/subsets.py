@@ -1,44 +1,17 @@
-"""Dice with every subset of the sequences: its file in a fold's folder, and its tables."""
-
-import hashlib
-import itertools
-from collections.abc import Sequence
-from pathlib import Path
+"""Dice with every subset of the sequences."""
 
 import pandas as pd
 
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.evaluation.paired import paired_difference
-from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
 from nnunet_mmmsca.report.summary import points
 from nnunet_mmmsca.report.tables import Table, fixed
+from nnunet_mmmsca.scoring.subsets import SUBSETS, read_subsets
 
-SUBSETS = {
-    " ".join(kept): kept for size in range(1, len(CHANNELS) + 1) for kept in itertools.combinations(CHANNELS, size)
-}
 _WHOLE = " ".join(CHANNELS)
-_FILE = "subsets.json"
 _COLUMNS = ["case", "sequences", "region", "dice"]
-
-Row = tuple[str, str, str, float]
-
-
-def write_subsets(fold: Path, rows: Sequence[Row]) -> None:
-    write_json(fold / _FILE, {"validation": _validation_digest(fold), "rows": rows})
-
-
-def read_subsets(fold: Path) -> list[Row] | None:
-    """None if they were not scored, or if the fold has been trained further since."""
-    if not (fold / _FILE).exists() or not (fold / "validation" / "summary.json").exists():
-        return None
-    content = read_json(fold / _FILE)
-    return content["rows"] if content["validation"] == _validation_digest(fold) else None
-
-
-def _validation_digest(fold: Path) -> str:
-    return hashlib.sha256((fold / "validation" / "summary.json").read_bytes()).hexdigest()
 
 
 def gather_subsets(comparison: Comparison) -> pd.DataFrame | None:

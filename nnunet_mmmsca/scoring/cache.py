@@ -3,13 +3,12 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json, write_text
+from nnunet_mmmsca.files import read_whole_json, write_text
 
 FORMAT = 1  # Raise this when a score's definition changes.
 
@@ -32,9 +31,8 @@ class Cache:
 @contextmanager
 def cache_beside(output: Path) -> Iterator[Cache]:
     """A run that fails keeps what it computed. One that succeeds also drops what it did not use."""
-    file, cache = output.with_name(f".{output.name}.cache"), Cache({})
-    with suppress(FileNotFoundError, MMSCAError):
-        cache.known = read_json(file)
+    file = output.with_name(f".{output.name}.cache")
+    cache = Cache(read_whole_json(file) or {})
     try:
         yield cache
         cache.known = {key: value for key, value in cache.known.items() if key in cache.used}

@@ -19,8 +19,9 @@ from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
 from nnunet_mmmsca.files import atomic_file, write_json
 from nnunet_mmmsca.inference.model import Model
 from nnunet_mmmsca.study import side
-from nnunet_mmmsca.study.runner import Runner
-from nnunet_mmmsca.study.runs import plan_run
+from nnunet_mmmsca.study.planning import plan_run
+from nnunet_mmmsca.study.runner import run_here
+from nnunet_mmmsca.study.runs import still_to_do
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.training.lookup import same_network
@@ -86,7 +87,7 @@ def train_on(
                 torch.save(network.state_dict(), file)
             runs.append(replace(planned, fold=fold, weights=None if afresh else weights))
         log.info("Training %d folds on %d cases, for %d epochs each.", len(runs), len(cases), planned.cost.epochs)
-        Runner(logs=workspace.logs, device=device).run([run for run in runs if not run.finished])
+        raise_if_any(run_here(still_to_do(runs), device=device))
         for best in planned.model.glob("fold_*/checkpoint_best.pth"):  # It was judged on the training cases.
             best.unlink()
         planned.model.replace(output)

@@ -1,17 +1,15 @@
 """How much work a run is, counted in forward passes of one patch."""
 
-from __future__ import annotations
-
 import math
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
 
 from nnunet_mmmsca.study.configure import Experiment
+from nnunet_mmmsca.study.runs import Cost
 from nnunet_mmmsca.training.engine import arithmetic
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
@@ -21,22 +19,15 @@ from nnunet_mmmsca.training.schedule import Schedule
 PASSES_PER_STEP = 3  # A backward pass costs about two forward passes.
 
 
-@dataclass(frozen=True)
-class Cost:
-    epochs: int
-    per_epoch: int
-    per_case: int
-
-    @classmethod
-    def of(cls, experiment: Experiment, trainer: Any) -> Cost:
-        configuration = experiment.configuration
-        schedule = Schedule.from_configuration(configuration.configuration).for_trainer(trainer)
-        patch = configuration.patch_size
-        shape = [max(round(a), b) for a, b in zip(configuration.median_image_size_in_voxels, patch, strict=True)]
-        tiles = math.prod(map(len, compute_steps_for_sliding_window(shape, patch, 0.5)))
-        slices = experiment.plans.original_median_shape_after_transp[0] if len(patch) == 2 else 1
-        batches = PASSES_PER_STEP * schedule.num_iterations_per_epoch + schedule.num_val_iterations_per_epoch
-        return cls(schedule.num_epochs, batches * configuration.batch_size, slices * tiles * 2 ** len(patch))
+def cost_of(experiment: Experiment, trainer: Any) -> Cost:
+    configuration = experiment.configuration
+    schedule = Schedule.from_configuration(configuration.configuration).for_trainer(trainer)
+    patch = configuration.patch_size
+    shape = [max(round(a), b) for a, b in zip(configuration.median_image_size_in_voxels, patch, strict=True)]
+    tiles = math.prod(map(len, compute_steps_for_sliding_window(shape, patch, 0.5)))
+    slices = experiment.plans.original_median_shape_after_transp[0] if len(patch) == 2 else 1
+    batches = PASSES_PER_STEP * schedule.num_iterations_per_epoch + schedule.num_val_iterations_per_epoch
+    return Cost(schedule.num_epochs, batches * configuration.batch_size, slices * tiles * 2 ** len(patch))
 
 
 def seconds_per_pass(trainer: str, experiment: Experiment, dataset: dict[str, Any], *, device: str) -> float:
@@ -57,10 +48,3 @@ def seconds_per_pass(trainer: str, experiment: Experiment, dataset: dict[str, An
         loss.item()
         times.append(time.perf_counter() - start)
     return min(times) / PASSES_PER_STEP
-
-
-def in_words(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.0f} seconds"

@@ -3,8 +3,10 @@
 import logging
 import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import nnunetv2
 from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
@@ -16,15 +18,16 @@ from nnunet_mmmsca.brats.records import was_made_from
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json, write_json
+from nnunet_mmmsca.files import read_json, read_whole_json, write_json
 from nnunet_mmmsca.parallel import usable_cores
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
-from nnunet_mmmsca.study.workspace import DATASET_ID, Workspace
+from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, Workspace, variables
 
 log = logging.getLogger(__name__)
 
-PROCESSES = min(usable_cores(), 8)
+MOST_PROCESSES = 8
+_STEPS = ("spacing", "preprocessor", "normalization", "use_mask", "resampling_fn_data", "resampling_fn_seg")
 
 
 def find_planner(name: str) -> type:
@@ -59,12 +62,7 @@ def plan_once(workspace: Workspace, options: StudyOptions) -> Experiment:
     planned = workspace.preprocessed / f"{options.planner}.planned"
     if not planned.exists():
         log.info("Planning with %s.", options.planner)
-        with workspace.quietly():
-            nnunet.extract_fingerprint_dataset(
-                DATASET_ID, num_processes=PROCESSES, verbose=False, show_progress_bar=_on_terminal()
-            )
-            _, identifier = nnunet.plan_experiment_dataset(DATASET_ID, find_planner(options.planner))
-        write_json(planned, f"{identifier}.json")
+        write_json(planned, _plan(workspace, options.planner))
     parent = Experiment.read(workspace.preprocessed / read_json(planned), options.configuration)
     if parent.configuration.previous_stage_name or parent.configuration.next_stage_names:
         raise MMSCAError(
@@ -73,18 +71,61 @@ def plan_once(workspace: Workspace, options: StudyOptions) -> Experiment:
     return parent.scaled(preset=options.preset, epochs=options.epochs)
 
 
-def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
+def _plan(workspace: Workspace, planner: str) -> str:
+    """Returns the name of the plans. nnU-Net writes in place and trusts what it finds, so it gets a scratch folder."""
+    workspace.preprocessed.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=".partial-", dir=workspace.preprocessed.parent) as scratch,
+        variables({"nnUNet_preprocessed": scratch}),
+        workspace.quietly(),
+    ):
+        (staged := Path(scratch, DATASET)).mkdir()
+        for known in workspace.preprocessed.glob("dataset_fingerprint.json"):
+            shutil.copy(known, staged)
+        nnunet.extract_fingerprint_dataset(
+            DATASET_ID, num_processes=processes(), clean=False, verbose=False, show_progress_bar=_on_terminal()
+        )
+        _, identifier = nnunet.plan_experiment_dataset(DATASET_ID, find_planner(planner))
+        for file in staged.iterdir():
+            if not (workspace.preprocessed / file.name).exists():
+                file.replace(workspace.preprocessed / file.name)
+    return f"{identifier}.json"
+
+
+def is_preprocessed(workspace: Workspace, experiment: Experiment) -> bool:
     """Configurations share data by its identifier, and preprocessing it again would first delete it."""
-    identifier = experiment.configuration.data_identifier
-    done = workspace.preprocessed / f"{identifier}.preprocessed"
+    done = workspace.preprocessed_mark(experiment.configuration.data_identifier)
     if not (done.exists() and experiment.is_preprocessed):
-        log.info("Preprocessing.")
-        done.unlink(missing_ok=True)
-        with workspace.quietly():
-            nnunet.preprocess_dataset(
-                DATASET_ID, experiment.plans.plans_name, [experiment.name], [PROCESSES], False, _on_terminal()
-            )
-        done.touch()
+        return False
+    if (recorded := read_whole_json(done)) and recorded != _steps(experiment):
+        raise MMSCAError(
+            f"{experiment.name} in {experiment.file} now asks for other preprocessing than its data had. "
+            "Give it a data_identifier of its own."
+        )
+    return True
+
+
+def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
+    if is_preprocessed(workspace, experiment):
+        return
+    log.info("Preprocessing.")
+    (done := workspace.preprocessed_mark(experiment.configuration.data_identifier)).unlink(missing_ok=True)
+    for mask in workspace.preprocessed.glob("gt_segmentations/*"):  # nnU-Net would keep a copy that a kill cut short.
+        if mask.stat().st_size != (workspace.raw / "labelsTr" / mask.name).stat().st_size:
+            mask.unlink()
+    with workspace.entered(), workspace.quietly():
+        nnunet.preprocess_dataset(
+            DATASET_ID, experiment.plans.plans_name, [experiment.name], [processes()], False, _on_terminal()
+        )
+    write_json(done, _steps(experiment))
+
+
+def _steps(experiment: Experiment) -> dict[str, Any]:
+    return {key: value for key, value in experiment.configuration.configuration.items() if key.startswith(_STEPS)}
+
+
+def processes() -> int:
+    return min(usable_cores(), MOST_PROCESSES)
 
 
 def _on_terminal() -> bool:

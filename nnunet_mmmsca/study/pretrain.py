@@ -17,8 +17,9 @@ from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
 from nnunet_mmmsca.files import atomic_file, read_json
 from nnunet_mmmsca.study import side
 from nnunet_mmmsca.study.configure import Experiment
-from nnunet_mmmsca.study.runner import Runner
-from nnunet_mmmsca.study.runs import plan_run
+from nnunet_mmmsca.study.planning import plan_run
+from nnunet_mmmsca.study.runner import run_here
+from nnunet_mmmsca.study.runs import still_to_do
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.training.families import FULL, PRETRAINER
 from nnunet_mmmsca.training.preprocessing import Preprocessing
@@ -70,7 +71,7 @@ def pretrain(
         with scratch as (workspace, experiment):
             run = plan_run(workspace, experiment, PRETRAINER, Variant(pretrains=network))
             log.info("Pre-training on %d cases for %d epochs.", len(cases), run.cost.epochs)
-            Runner(logs=workspace.logs, device=device).run([] if run.finished else [run])
+            raise_if_any(run_here(still_to_do([run]), device=device))
             with atomic_file(output) as file:
                 torch.save({"network_weights": read_checkpoint(run.checkpoint)["network_weights"]}, file)
     return output

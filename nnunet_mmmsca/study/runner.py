@@ -1,41 +1,62 @@
-"""Running the folds, with progress and time left."""
+"""Running the folds on this machine, with progress and time left."""
 
 import os
-import pickle
 import re
-import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 
+import torch
 from tqdm import tqdm
 
-from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.study.process import Slot, Worker, failure
 from nnunet_mmmsca.study.runs import Run
+from nnunet_mmmsca.study.states import State, write_state
 
 # nnU-Net's log lines, after their time stamp.
 _EPOCH = re.compile(r": Epoch (\d+)\s*$")
 _CASE = re.compile(r": predicting |^Subsets of ")
 
 MAX_CPU_JOBS = 4
-_CPU_ENVIRONMENT = {"nnUNet_n_proc_DA": "0"}  # On a CPU, loader processes only take cores from the network.
+
+
+def run_here(runs: Sequence[Run], *, device: str, side_by_side: bool = False) -> list[str]:
+    """Returns a sentence for each run that failed.
+
+    On a CPU, small networks run faster `side_by_side` than sharing each step. Full-size ones need the memory.
+    """
+    if not runs:
+        return []
+    on_cpu = min(usable_cores(), MAX_CPU_JOBS) if device == "cpu" and side_by_side else 1
+    gpus: Sequence[str | None] = visible_gpus(torch.cuda.device_count()) if device == "cuda" else [None] * on_cpu
+    used = gpus[: len(runs)]
+    return Runner([Slot(device, max(1, usable_cores() // len(used)), gpu) for gpu in used]).run(runs)
+
+
+def visible_gpus(count: int) -> list[str]:
+    """As a worker's CUDA_VISIBLE_DEVICES must name them. CUDA reads ours only up to its first invalid entry."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [gpu.strip() for gpu in named.split(",")[:count]] if named else list(map(str, range(count)))
 
 
 class Runner:
-    """Runs a worker process for each. The first failure, or Ctrl-C, stops them all."""
+    """Keeps a worker in each slot. A failure stops no other run, and Ctrl-C stops them all."""
 
-    def __init__(self, *, logs: Path, device: str, side_by_side: bool = False) -> None:
-        """On a CPU, small networks run faster `side_by_side` than sharing each step. Full-size ones need the memory."""
-        self._logs, self._device, self._side_by_side = logs, device, side_by_side and device == "cpu"
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._count, self._free = len(slots), SimpleQueue[Slot]()
+        for slot in slots:
+            self._free.put(slot)
         self._lock = threading.Lock()
-        self._processes: list[subprocess.Popen[str]] = []
+        self._workers: list[Worker] = []
         self._stopped = False
 
-    def run(self, runs: Sequence[Run]) -> None:
-        self._jobs = min(usable_cores(), len(runs), MAX_CPU_JOBS) if self._side_by_side else 1
+    def run(self, runs: Sequence[Run]) -> list[str]:
+        """A pre-training comes before the runs that start from it."""
+        for run in runs:
+            write_state(run.workspace, run.name, State("waiting", run.cost.epochs))
         self._bar = tqdm(
             total=sum(run.work for run in runs),
             bar_format="{percentage:3.0f}% |{bar:20}| {elapsed} so far, {remaining} left{postfix}",
@@ -43,59 +64,38 @@ class Runner:
             miniters=0,
             mininterval=0.5 if sys.stderr.isatty() else 30,
         )
-        with self._bar, ThreadPoolExecutor(self._jobs) as pool:
+        futures: dict[Run | None, Future[str | None]] = {}
+        with self._bar, ThreadPoolExecutor(self._count) as pool:
             try:
-                for future in as_completed([pool.submit(self._run_one, run) for run in runs]):
-                    self._bar.write(f"Finished {future.result()}.", file=sys.stderr)
+                for run in runs:
+                    futures[run] = pool.submit(self._run_one, run, after=futures.get(run.pretraining))
+                return [problem for future in futures.values() if (problem := future.result())]
             finally:
                 self._stop()
 
     def _stop(self) -> None:
         with self._lock:
             self._stopped = True
-            for process in self._processes:
-                process.terminate()
+            for worker in self._workers:
+                worker.stop()
 
-    def _run_one(self, run: Run) -> Run:
+    def _run_one(self, run: Run, *, after: Future[str | None] | None) -> str | None:
+        if after:
+            after.result()
         with self._lock:
             if self._stopped:
-                return run
-            progress = _Progress(run, self._bar)
-            process = self._start(run)
-            self._processes.append(process)
-        log_file = self._logs / f"{run.name}.log"
-        # If the worker is killed, its loader processes live on and keep its output open. So wait for the worker itself.
-        reader = threading.Thread(target=self._follow, args=(process, log_file, progress), daemon=True)
-        reader.start()
-        code = process.wait()
-        reader.join(timeout=5)
-        if code:
-            raise MMSCAError(f"{run} failed with exit code {code}: {progress.last_line}\nIts log is {log_file}.")
-        with self._lock:
-            progress.finish()
-        return run
-
-    def _follow(self, process: subprocess.Popen[str], log_file: Path, progress: "_Progress") -> None:
-        with process, log_file.open("a", encoding="utf-8", buffering=1) as log:
-            for line in process.stdout or ():
-                log.write(line)
-                with self._lock:
-                    progress.read(line)
-
-    def _start(self, run: Run) -> subprocess.Popen[str]:
-        cores = max(1, usable_cores() // self._jobs)
-        on_cpu = self._device == "cpu"
-        defaults = {"nnUNet_def_n_proc": str(min(cores, 8))} | (_CPU_ENVIRONMENT if on_cpu else {})
-        arguments = [self._device, str(cores if on_cpu else 1), pickle.dumps(run).hex()]
-        return subprocess.Popen(
-            [sys.executable, "-u", "-m", "nnunet_mmmsca.study.worker", *arguments],
-            env=defaults | dict(os.environ),
-            stdin=subprocess.PIPE,  # It closes when this process ends, however that happens, and the worker then stops.
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
+                return None
+            progress, slot = _Progress(run, self._bar), self._free.get()
+            self._workers.append(worker := Worker(run, slot))
+        try:
+            state = worker.wait(progress.read)
+        finally:
+            self._free.put(slot)
+        progress.finish()
+        problem = None if state.phase == "finished" else failure(run, state)
+        if state.phase != "stopped":
+            self._bar.write(problem or f"Finished {run}.", file=sys.stderr)
+        return problem
 
 
 class _Progress:
@@ -103,25 +103,27 @@ class _Progress:
 
     def __init__(self, run: Run, bar: tqdm) -> None:
         self._run, self._cost, self._bar = run, run.cost, bar
-        self._under_way = 0
-        self._cases = 0
-        self.last_line = ""
+        self._left, self._to_score = run.work, run.cases_to_score
+        self._under_way = self._cases = 0
 
     def read(self, line: str) -> None:
-        self.last_line = line.strip() or self.last_line
         if match := _EPOCH.search(line):
             epoch = int(match[1])
-            if not self._under_way:  # Epochs from before a resume would make this attempt look fast.
-                self._bar.total -= epoch * self._cost.per_epoch
-            self._begin(self._cost.per_epoch, f"epoch {epoch + 1}/{self._cost.epochs}")
+            self._begin(self._cost.per_epoch, f"epoch {epoch + 1}/{self._cost.epochs}", skipped=epoch)
         elif _CASE.search(line):
             self._cases += 1
-            self._begin(self._cost.per_case, f"validating {self._cases}/{self._run.cases_to_score}")
+            self._begin(self._cost.per_case, f"validating {self._cases}/{self._to_score}")
 
     def finish(self) -> None:
-        self._begin(0, "finished")
+        self._begin(0, "ended")
+        with self._bar.get_lock():
+            self._bar.total = max(self._bar.total - max(self._left, 0), self._bar.n, 1)
 
-    def _begin(self, work: int, state: str) -> None:
-        self._bar.set_postfix_str(f"{self._run}: {state}", refresh=False)
-        self._bar.update(self._under_way)
-        self._under_way = work
+    def _begin(self, work: int, state: str, *, skipped: int = 0) -> None:
+        with self._bar.get_lock():
+            if not self._under_way:  # Epochs from before a resume would make this attempt look fast.
+                self._bar.total -= skipped * self._cost.per_epoch
+                self._left -= skipped * self._cost.per_epoch
+            self._bar.set_postfix_str(f"{self._run}: {state}", refresh=False)
+            self._bar.update(self._under_way)
+            self._left, self._under_way = self._left - self._under_way, work

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json
-from nnunet_mmmsca.report.subsets import read_subsets
-from nnunet_mmmsca.study.configure import Experiment
-from nnunet_mmmsca.study.cost import Cost
-from nnunet_mmmsca.study.options import StudyOptions
+from nnunet_mmmsca.files import read_json, read_whole_json
+from nnunet_mmmsca.scoring.subsets import read_subsets
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.training.engine.trainer import EngineTrainer
-from nnunet_mmmsca.training.families import PRETRAINER
-from nnunet_mmmsca.training.lookup import find_trainer
-from nnunet_mmmsca.training.pretraining import pretraining_epochs, require_pretrainable
-from nnunet_mmmsca.training.safe import SafeTrainer
-from nnunet_mmmsca.training.settings import SET_ASIDE_FILE, Settings
+from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
+
+
+@dataclass(frozen=True)
+class Cost:
+    """In forward passes of one patch."""
+
+    epochs: int
+    per_epoch: int
+    per_case: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Run:
         return self.variant.pretrains or self.trainer
 
     @property
+    def workspace(self) -> Workspace:
+        return Workspace(self.model.parents[2])
+
+    @property
     def folder(self) -> Path:
         return self.model / f"fold_{self.fold}"
 
@@ -65,8 +70,10 @@ class Run:
 
     @property
     def needs_validation(self) -> bool:
-        wanted = ["summary.json", *(f"{case}.npz" for case in self.validation_cases if self.save_probabilities)]
-        return self._is_scored and not all((self.folder / "validation" / name).exists() for name in wanted)
+        wanted = [
+            self.folder / "validation" / f"{case}.npz" for case in self.validation_cases if self.save_probabilities
+        ]
+        return self._is_scored and not (is_validated(self.folder) and all(file.exists() for file in wanted))
 
     @property
     def needs_subsets(self) -> bool:
@@ -103,52 +110,13 @@ class Run:
         ) + self.cases_to_score * self.cost.per_case
 
 
-def list_runs(workspace: Workspace, experiment: Experiment, options: StudyOptions) -> list[Run]:
-    """Fold by fold, so that an unfinished study can already be compared."""
-    splits = read_json(workspace.preprocessed / "splits_final.json")
-    folds, models = options.folds_of(len(splits)), []
-    for name in options.trainers:
-        variants = _variants(name, options)
-        for variant in variants:
-            run = plan_run(workspace, experiment, name, variant)
-            before = _pretraining(workspace, experiment, name, variant.seed) if variant.pretrained else None
-            models.append(replace(run, candidate=options.is_grid and len(variants) > 1, pretraining=before))
-    return [
-        replace(
-            run,
-            fold=fold,
-            validation_cases=tuple(splits[fold]["val"]),
-            save_probabilities=options.ensemble,
-            subsets=options.subsets,
-            pretraining=run.pretraining and replace(run.pretraining, fold=fold),
-        )
-        for fold in folds
-        for run in models
-    ]
+def is_validated(fold: Path) -> bool:
+    """nnU-Net writes its summary last, but in place, so a kill can cut it short."""
+    return read_whole_json(fold / "validation" / "summary.json") is not None
 
 
-def list_pretrainings(runs: list[Run]) -> list[Run]:
-    """Those that a run still waits for."""
-    return list(dict.fromkeys(run.pretraining for run in runs if run.pretraining and not run.finished))
-
-
-def plan_run(workspace: Workspace, experiment: Experiment, trainer: str, variant: Variant) -> Run:
-    """Of all cases. Its configuration is added to the plans."""
-    varied = experiment.varied(variant)
-    cost = Cost.of(varied, None if trainer == PRETRAINER else find_trainer(trainer))
-    return Run(workspace.model(trainer, varied.plans.plans_name, varied.name), "all", cost, variant)
-
-
-def _pretraining(workspace: Workspace, experiment: Experiment, trainer: str, seed: int | None) -> Run:
-    shorter = experiment.scaled(preset=None, epochs=pretraining_epochs(experiment.configuration))
-    return plan_run(workspace, shorter, PRETRAINER, Variant(seed=seed, pretrains=require_pretrainable(trainer)))
-
-
-def _variants(name: str, options: StudyOptions) -> list[Variant]:
-    trainer, variants = find_trainer(name), options.variants
-    if not issubclass(trainer, SafeTrainer) and any(each.label_fraction < 1 for each in variants):
-        raise MMSCAError(f"{name} would train on all the labels. For nnU-Net with a share of them, use StockTrainer.")
-    if issubclass(trainer, EngineTrainer):
-        return variants
-    # It keeps its own recipe, under a name that claims no other.
-    return [Variant()] if options.is_grid else list(dict.fromkeys(replace(v, settings=Settings()) for v in variants))
+def still_to_do(runs: Sequence[Run]) -> list[Run]:
+    """The unfinished runs, after the pre-trainings that they wait for."""
+    pending = [run for run in runs if not run.finished]
+    first = dict.fromkeys(run.pretraining for run in pending if run.pretraining and not run.trained)
+    return [*(run for run in first if not run.finished), *pending]

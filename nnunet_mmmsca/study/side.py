@@ -74,6 +74,7 @@ def side_experiment(
                 write_json(staged / "dataset.json", dataset | {"numTraining": len(cases)})
                 write_json(staged / "dataset_fingerprint.json", {})  # nnU-Net only copies it.
                 write_json(staged / "digest.json", digest)
+                (staged / workspace.preprocessed_mark(_CASES).name).touch()
         yield workspace, Experiment.read(folder / f"{_PLANS}.json", name)
     shutil.rmtree(workspace.root)
 

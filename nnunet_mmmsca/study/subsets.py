@@ -13,7 +13,7 @@ from nnunet_mmmsca.brats.placement import case_files
 from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.evaluation.overlap import dice_by_region
 from nnunet_mmmsca.inference.segmenter import Segmenter
-from nnunet_mmmsca.report.subsets import SUBSETS, Row, write_subsets
+from nnunet_mmmsca.scoring.subsets import SUBSETS, Row, write_subsets
 
 
 def score_subsets(model: Path, fold: int | str, cases: Sequence[str], *, raw: Path, device: str) -> None:

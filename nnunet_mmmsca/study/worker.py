@@ -12,10 +12,12 @@ import threading
 from typing import Any
 
 import torch
+from filelock import FileLock
 from nnunetv2.run.run_training import maybe_load_checkpoint
 
-from nnunet_mmmsca.errors import DivergedError
+from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.files import read_json, write_json
+from nnunet_mmmsca.machine import record_setup
 from nnunet_mmmsca.study.runs import Run
 from nnunet_mmmsca.study.subsets import score_subsets
 from nnunet_mmmsca.study.workspace import Workspace
@@ -31,11 +33,12 @@ from nnunet_mmmsca.training.trust import read_checkpoint
 def finish(run: Run, *, device: str, threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    workspace = Workspace(run.model.parents[2])
-    if run.needs_validation or not run.trained:
-        _train_and_validate(run, _make_trainer(run, workspace, device))
-    if run.needs_subsets:
-        score_subsets(run.model, run.fold, run.validation_cases, raw=workspace.raw, device=device)
+    workspace = run.workspace
+    with FileLock(workspace.logs / f"{run.name}.lock"), workspace.entered():  # A killed study's worker may be saving.
+        if not run.finished and (run.needs_validation or not run.trained):
+            _train_and_validate(run, _make_trainer(run, workspace, device))
+        if run.needs_subsets:
+            score_subsets(run.model, run.fold, run.validation_cases, raw=workspace.raw, device=device)
 
 
 def _make_trainer(run: Run, workspace: Workspace, device: str) -> Any:
@@ -48,6 +51,8 @@ def _make_trainer(run: Run, workspace: Workspace, device: str) -> Any:
         dataset_json=read_json(workspace.preprocessed / "dataset.json"),
         device=torch.device(device),
     )
+    if not workspace.preprocessed_mark(trainer.configuration_manager.data_identifier).exists():
+        raise MMSCAError("The preprocessing has not finished.")
     follow_planned_schedule(trainer)
     if device == "cpu":
         keep_freed_memory(trainer.configuration_manager, bytes_per_value=4)
@@ -58,12 +63,15 @@ def _train_and_validate(run: Run, trainer: Any) -> None:
     if any(run.folder.glob("checkpoint_*.pth")):
         maybe_load_checkpoint(trainer, continue_training=not run.trained, validation_only=run.trained)
     elif run.pretraining:
+        if not run.pretraining.trained:
+            raise MMSCAError(f"It starts from {run.pretraining}, which has not finished.")
         maybe_load_checkpoint(trainer, False, False, pretrained_weights_file=str(run.pretraining.checkpoint))
     elif run.weights:
         trainer.initialize()
         trainer.plain_network.load_state_dict(read_checkpoint(run.weights))
     try:
         if not run.trained:
+            record_setup(run.folder, device=trainer.device.type)
             trainer.run_training()
     except DivergedError:
         if not run.candidate:
@@ -75,12 +83,12 @@ def _train_and_validate(run: Run, trainer: Any) -> None:
 
 
 def _stop_with_the_study() -> None:
-    """Otherwise a rerun could train the same fold beside this process."""
+    """Its end of the pipe closes however it ends."""
     os.read(sys.stdin.fileno(), 1)
     signal.raise_signal(signal.SIGTERM)
 
 
 if __name__ == "__main__":
+    given = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_stop_with_the_study, daemon=True).start()
-    device, threads, run = sys.argv[1:]
-    finish(pickle.loads(bytes.fromhex(run)), device=device, threads=int(threads))
+    finish(given, device=sys.argv[1], threads=int(sys.argv[2]))

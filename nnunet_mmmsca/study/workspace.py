@@ -1,8 +1,9 @@
 """The folders of a study."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from nnunet_mmmsca.errors import MMSCAError
 DATASET_ID = 1
 DATASET = f"Dataset{DATASET_ID:03d}_BraTS"
 NNUNET_FOLDERS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
+_LOCK = "study.lock"
 
 
 @dataclass(frozen=True)
@@ -51,26 +53,56 @@ class Workspace:
     def model(self, trainer: str, plans: str, configuration: str) -> Path:
         return self.results / f"{trainer}__{plans}__{configuration}"
 
+    def preprocessed_mark(self, data_identifier: str) -> Path:
+        """It is written once that data is whole."""
+        return self.preprocessed / f"{data_identifier}.preprocessed"
+
+    def log(self, run: str) -> Path:
+        return self.logs / f"{run}.log"
+
+    @property
+    def is_claimed(self) -> bool:
+        try:
+            with FileLock(self.logs / _LOCK, timeout=0):
+                return False
+        except Timeout:
+            return True
+
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, *, patience: float = 1) -> Iterator[None]:
         """Keep other studies out, and point nnU-Net at these folders, until the block ends."""
         self.logs.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.logs / "study.lock").acquire(blocking=False)
+            lock = FileLock(self.logs / _LOCK).acquire(timeout=patience)  # `is_claimed` holds it for a moment.
         except Timeout:
             raise MMSCAError(f"Another study is running in {self.root}.") from None
-        previous = {name: os.environ[name] for name in NNUNET_FOLDERS if name in os.environ}
-        os.environ.update({name: str(self.root / name) for name in NNUNET_FOLDERS})
-        try:
-            with lock:
-                yield
-        finally:
-            for name in NNUNET_FOLDERS:
-                del os.environ[name]
-            os.environ.update(previous)
+        with lock, self.entered():
+            yield
+
+    def entered(self) -> AbstractContextManager[None]:
+        return variables({name: str(self.root / name) for name in NNUNET_FOLDERS})
+
+    def remove_leftovers(self) -> None:
+        """The scratch folders of a study that was killed. Only for whoever has claimed it."""
+        for pattern in (".unpacked-*", "nnUNet_*/.partial-*", f"nnUNet_results/{DATASET}/ensembles/.partial-*"):
+            for folder in self.root.glob(pattern):
+                shutil.rmtree(folder)
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
         """Send what nnU-Net prints in this process to a log."""
         with (self.logs / "study.log").open("a", encoding="utf-8") as log, redirect_stdout(log):
             yield
+
+
+@contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """nnU-Net takes its folders only from the environment."""
+    previous = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(previous)

@@ -1,0 +1,90 @@
+"""What to ask of Slurm, and what it says of our jobs."""
+
+import getpass
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_whole_json, write_json
+from nnunet_mmmsca.study.workspace import Workspace
+
+SHORTEST_MINUTES = 5  # A job is told to save 90 s before its time is up, or up to a minute sooner.
+_JOBS_FILE = "slurm.json"
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_OURS = ("time", "signal", "dependency", "output", "error", "array", "nodes", "ntasks", "job-name", "no-requeue")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """`time` is a job's limit, as sbatch takes it. `sbatch` holds other options, such as `mem=48G` or `exclusive`."""
+
+    partition: str | None = None
+    time: str = "24:00:00"
+    account: str | None = None
+    sbatch: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.minutes < SHORTEST_MINUTES:
+            raise MMSCAError(f"--time must be at least {SHORTEST_MINUTES} minutes, such as 12:00:00, not {self.time}.")
+        for option in (*self.sbatch, f"partition={self.partition}", f"account={self.account}"):
+            if not re.fullmatch(r"[a-z][a-z-]*(=[^\x00-\x1f]+)?", option):
+                raise MMSCAError(f"An option for sbatch is written like mem=48G, not {option!r}.")
+            if option.partition("=")[0] in _OURS:
+                raise MMSCAError(f"The study sets sbatch's {option.partition('=')[0]} itself.")
+
+    @property
+    def minutes(self) -> int:
+        if not (match := _TIME.fullmatch(self.time)):
+            raise MMSCAError(f"--time is written as for sbatch, such as 12:00:00 or 2-00:00:00, not {self.time!r}.")
+        days, first, second, _ = (int(part or 0) for part in match.groups())
+        return 24 * 60 * days + 60 * first + second if match[1] or match[4] else first
+
+    def options(self, device: str) -> dict[str, str | bool]:
+        """A default gives way to any other manner of asking for the same."""
+        given = {key: value or True for key, _, value in (option.partition("=") for option in self.sbatch)}
+        defaults = {"cpus": {"cpus-per-task": "12"}, "mem": {"mem": "48G"}}
+        defaults |= {"gres|gpus": {"gres": "gpu:1"}} if device == "cuda" else {}
+        named = {"partition": self.partition, "account": self.account}
+        options: dict[str, str | bool] = {"requeue": True} | {key: value for key, value in named.items() if value}
+        for start, default in defaults.items():
+            options |= {} if any(re.match(start, key) for key in given) else default
+        return options | given
+
+
+def record_jobs(workspace: Workspace, jobs: dict[str, str]) -> None:
+    """By ID, what each does."""
+    write_json(workspace.logs / _JOBS_FILE, {"user": getpass.getuser(), "name": job_name(workspace), "jobs": jobs})
+
+
+def forget_jobs(workspace: Workspace) -> None:
+    (workspace.logs / _JOBS_FILE).unlink(missing_ok=True)
+
+
+def recorded_jobs(workspace: Workspace) -> dict[str, str]:
+    return (read_whole_json(workspace.logs / _JOBS_FILE) or {}).get("jobs", {})
+
+
+def job_name(workspace: Workspace) -> str:
+    return "mmsca-" + re.sub(r"[^\w.-]", "_", workspace.root.name, flags=re.ASCII)
+
+
+def live_jobs(workspace: Workspace) -> dict[str, str]:
+    """The state of each of the study's jobs that Slurm still holds. A copy on a machine without Slurm has none."""
+    record = read_whole_json(workspace.logs / _JOBS_FILE)
+    if not record or not shutil.which("squeue"):
+        return {}
+    command = [
+        "squeue",
+        "--noheader",
+        "--all",
+        f"--user={record['user']}",
+        f"--name={record['name']}",
+        "--format=%i %T",
+    ]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    if answer.returncode:
+        raise MMSCAError(f"Cannot tell whether the study's jobs still run: {answer.stderr.strip()}")
+    return {job: state for job, state in map(str.split, answer.stdout.splitlines()) if job in record["jobs"]}

@@ -1,0 +1,123 @@
+"""Handing a study's runs to Slurm, through submitit."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.study.cluster import Cluster, job_name, record_jobs
+from nnunet_mmmsca.study.process import Slot, Worker, failure
+from nnunet_mmmsca.study.runs import Run
+from nnunet_mmmsca.study.states import State, write_state
+from nnunet_mmmsca.study.workspace import Workspace, variables
+
+MOST_TIMEOUTS = 200  # Of one job. Pre-emptions are not counted.
+_USERS_DEFAULTS = ("account", "partition", "qos", "reservation")
+
+
+def require_slurm() -> Any:
+    try:
+        import submitit
+    except ImportError:
+        raise MMSCAError(
+            "--slurm needs submitit. Install this package with its extra: pip install '.[slurm]'"
+        ) from None
+    if not shutil.which("sbatch"):
+        raise MMSCAError("--slurm needs sbatch, which is not on the PATH. Run this on the cluster's login node.")
+    return submitit
+
+
+def submit(
+    workspace: Workspace,
+    runs: Sequence[Run],
+    cluster: Cluster,
+    *,
+    device: str,
+    first: Callable[[], object] | None,
+    last: Callable[[], object],
+) -> int:
+    """`first` precedes the runs and `last` follows them, whether or not they succeed. Returns the number of jobs."""
+    submitit = require_slurm()
+    jobs: dict[str, Any] = {}
+    executor = submitit.SlurmExecutor(workspace.logs / "slurm", max_num_timeout=MOST_TIMEOUTS)
+    executor.update_parameters(job_name=job_name(workspace), time=cluster.minutes, ntasks_per_node=1, wckey=None)
+
+    def add(name: str, work: Callable[[], object], after: Sequence[str]) -> str:
+        waited = ":".join(jobs[each].job_id for each in after if each in jobs)
+        options = cluster.options(device) | ({"dependency": f"afterany:{waited}"} if waited else {})
+        executor.update_parameters(stderr_to_stdout=True, additional_parameters=options)
+        kept = ["SLURM_CONF", *(f"SBATCH_{key.upper()}" for key in _USERS_DEFAULTS if key not in options)]
+        own = {name: os.environ[name] for name in kept if name in os.environ}
+        with submitit.helpers.clean_env(), variables(own):  # We may be in a job, whose resources must not pass on.
+            jobs[name] = executor.submit(work)
+        record_jobs(workspace, {job.job_id: name for name, job in jobs.items()})
+        return jobs[name].job_id
+
+    try:
+        if first:
+            add("preprocessing", _Step(first), ())
+        for run in runs:
+            after = ["preprocessing", *([run.pretraining.name] if run.pretraining else [])]
+            job = add(run.name, _Training(run, device), after)
+            write_state(workspace, run.name, State("waiting", run.cost.epochs, job))
+        add("report", _Step(last), list(jobs))
+    except BaseException as error:
+        for begun in jobs.values():
+            begun.cancel(check=False)
+        if isinstance(error, submitit.core.utils.FailedJobError):
+            raise MMSCAError(f"Slurm refused a job, so none is left in its queue. {str(error).strip()}") from error
+        raise
+    return len(jobs)
+
+
+@dataclass
+class _Step:
+    """Work that can simply be started again."""
+
+    work: Callable[[], object]
+
+    def __call__(self) -> None:
+        self.work()
+
+    def checkpoint(self) -> Any:
+        """submitit calls this shortly before the time is up, and then requeues what it returns."""
+        return require_slurm().helpers.DelayedSubmission(self)
+
+
+class _Training:
+    def __init__(self, run: Run, device: str) -> None:
+        self._run, self._device = run, device
+        self._worker: Worker | None = None
+        self._terminated = False
+
+    def __call__(self) -> None:
+        job = require_slurm().JobEnvironment().job_id
+        # Slurm signals every process of a job. A worker keeps ignoring what was ignored when it started.
+        on_warning = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        self._worker = Worker(self._run, Slot(self._device, usable_cores()), job=job)
+        self._ending = ThreadPoolExecutor(1).submit(self._worker.wait)
+        signal.signal(signal.SIGUSR2, on_warning)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        if (state := self._ending.result()).phase == "finished":
+            return
+        while self._terminated:  # Pre-empted or cancelled. Slurm ends the job, and only it knows whether to requeue.
+            signal.pause()
+        raise MMSCAError(failure(self._run, state))
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._terminated = True
+        if self._worker:
+            self._worker.stop()
+
+    def checkpoint(self) -> Any:
+        if self._worker:
+            self._worker.stop()
+            self._ending.result()
+        return require_slurm().helpers.DelayedSubmission(_Training(self._run, self._device))

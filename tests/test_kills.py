@@ -1,0 +1,54 @@
+"""A study is killed at a random moment, with all its processes, and then run again."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+
+import nibabel
+import pytest
+import torch
+from helpers import run, snapshot, start
+
+from nnunet_mmmsca.study.runs import is_validated
+
+KILLS = 10
+ARGUMENTS = ("study", "--demo", "-f", 0, "--epochs", 1, "-o")
+READERS = {
+    ".json": lambda path: json.loads(path.read_text()),
+    ".pth": lambda path: torch.load(path, weights_only=False),
+    ".gz": lambda path: nibabel.load(path).get_fdata(),
+}
+
+pytestmark = pytest.mark.kill
+
+
+@pytest.fixture(scope="module")
+def seconds(tmp_path_factory):
+    """What a whole study takes here, beside as many others as will run."""
+    began = time.monotonic()
+    run("mmsca", *ARGUMENTS, tmp_path_factory.mktemp("whole"))
+    return time.monotonic() - began
+
+
+@pytest.mark.parametrize("part", range(KILLS))
+def test_a_killed_study_finishes_with_whole_files_and_repeats_no_finished_run(tmp_path, seconds, part):
+    """Each tenth of the study's time gets one kill."""
+    with start("mmsca", *ARGUMENTS, tmp_path) as process:
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.93 * seconds * (part + random.Random(part).random()) / KILLS)
+        os.killpg(process.pid, signal.SIGKILL)
+    finished = {fold: snapshot(fold) for fold in tmp_path.glob("nnUNet_results/*/*/fold_0") if is_validated(fold)}
+    trained = {file: file.stat().st_mtime_ns for file in tmp_path.glob("nnUNet_results/*/*/*/checkpoint_final.pth")}
+    print(
+        f"Killed with {len(trained)} trained and {len(finished)} finished, beside {sorted(path.name for path in tmp_path.iterdir())}"
+    )
+    run("mmsca", *ARGUMENTS, tmp_path)
+    assert all(snapshot(fold) == before for fold, before in finished.items())
+    assert all(file.stat().st_mtime_ns == before for file, before in trained.items())
+    assert "Runs: 2 finished." in run("mmsca", "status", tmp_path) and (tmp_path / "report/report.html").exists()
+    for path in tmp_path.rglob("*"):
+        assert "partial" not in path.name
+        READERS.get(path.suffix, str)(path)

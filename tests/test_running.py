@@ -1,0 +1,144 @@
+"""Many runs: their slots, their failures, their status, and the record of what they were made from."""
+
+import hashlib
+import json
+import os
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from helpers import DATASET, brief, edit, rows_of, start
+
+from nnunet_mmmsca.study.configure import Experiment
+from nnunet_mmmsca.study.options import StudyOptions
+from nnunet_mmmsca.study.planning import list_runs
+from nnunet_mmmsca.study.process import Slot
+from nnunet_mmmsca.study.runner import Runner, visible_gpus
+from nnunet_mmmsca.study.states import read_states
+from nnunet_mmmsca.study.status import read_status
+from nnunet_mmmsca.study.workspace import Workspace
+
+MODEL = f"nnUNet_results/{DATASET}/{{}}__nnUNetPlans__3d_fullres_tiny_2epochs"
+PREPROCESSED = f"nnUNet_preprocessed/{DATASET}"
+
+
+@pytest.mark.parametrize(
+    ("named", "count", "expected"), [(None, 3, "0 1 2"), ("3, 1", 2, "3 1"), ("GPU-a,GPU-b,-1,0", 2, "GPU-a GPU-b")]
+)
+def test_only_visible_gpus_are_used(monkeypatch, named, count, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", named or "")
+    if named is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert visible_gpus(count) == expected.split()
+
+
+def test_each_gpu_has_one_run_at_a_time_until_none_is_left(study, monkeypatch, tmp_path):
+    """Real workers, on a trainer that only notes where and when it ran."""
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/noting.py").write_text(
+        "import os\n"
+        "from nnunet_mmmsca.training.trainers import StockTrainer\n"
+        "class Noting(StockTrainer):\n"
+        "    def run_training(self):\n"
+        "        raise SystemExit(f\"on {os.environ['CUDA_VISIBLE_DEVICES']}\")\n"
+    )
+    monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "own"))
+    workspace = Workspace(study)
+    experiment = Experiment.read(workspace.preprocessed / "nnUNetPlans.json", "3d_fullres_tiny_2epochs")
+    runs = list_runs(workspace, experiment, StudyOptions(trainers=["Noting"], folds=[0, 1, 2]))
+    seen = []
+    with ThreadPoolExecutor(1) as pool:
+        failures = pool.submit(Runner([Slot("cpu", 1, gpu) for gpu in ("5", "7")]).run, runs)
+        while not failures.done():
+            seen.append(sum(state.phase == "running" for state in read_states(workspace).values()))
+            time.sleep(0.05)
+    gpus = [failure.split("failed: on ")[1][0] for failure in failures.result()]
+    assert max(seen) == 2 and sorted(gpus[:2]) == ["5", "7"] and gpus[2] in "57"
+
+
+def test_a_killed_run_stops_no_other_and_status_follows_them(mmsca, study):
+    brief(study)
+    arguments = ("study", "--demo", "-o", study, "-f", 1, 2, "--epochs", 1, "-tr", "MMSCATrainer")
+
+    def states():
+        return {run.fold: run.state for run in read_status(study) if run.model.endswith("1epochs")}
+
+    with start("mmsca", *arguments) as process:
+        while not (
+            workers := [p for p in psutil.Process(process.pid).children() if p.cmdline()[-1].endswith("fold_1")]
+        ):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.05)
+        assert states()["1"] == "running" and states()["2"] in ("running", "waiting")
+        workers[0].kill()
+        output = process.communicate()[0]
+    assert process.returncode == 1 and "MMSCATrainer fold 1 failed: killed by SIGKILL" in output
+    assert states() == {"1": "failed", "2": "finished"}
+    assert "in fold 2." in (study / "report/report.md").read_text()
+    status = mmsca("status", study)
+    assert "fold 1 failed: killed by SIGKILL" in status and "fold_1.log" in status and "1 failed, 3 finished" in status
+    with start("mmsca", *arguments) as process:
+        while states()["1"] != "running":
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert states() == {"1": "stopped", "2": "finished"}
+
+
+def test_a_failure_is_named_with_its_cause_and_log(mmsca, study, demo_arguments):
+    fold = study / MODEL.format("MMSCATrainer") / "fold_0"
+    (fold / "validation/summary.json").write_text('{"foreground_mean"')  # As a kill would leave it.
+    (fold / "checkpoint_final.pth").write_text("spoilt")
+    message = mmsca(*demo_arguments, "-o", study, fails=True)
+    assert "MMSCATrainer fold 0 failed: " in message and str(study / "logs") in message
+    assert (cause := read_status(study)[0].cause) and cause.removesuffix(".") in message
+
+
+def test_status_reads_a_study_that_recorded_no_states(mmsca, study):
+    for file in (*study.glob("logs/*.json"), study / "study.json"):
+        file.unlink()
+    fold = study / MODEL.format("MMSCATrainer") / "fold_0"
+    dice = json.loads((fold / "validation/summary.json").read_text())["foreground_mean"]["Dice"]
+    assert mmsca("status", study).splitlines()[1].split()[1:] == ["0", "finished", "2/2", f"{dice:.3f}"]
+    shutil.rmtree(fold / "validation")
+    (fold / "checkpoint_final.pth").unlink()
+    log = next(fold.glob("training_log*"))
+    log.write_text(log.read_text().partition("Epoch 1")[0])
+    stopped = read_status(study)[0]
+    assert (stopped.state, stopped.epoch) == ("stopped", 1)
+    assert f"Epoch time: {stopped.seconds_left:g}" in log.read_text()
+    assert "not a study" in mmsca("status", study / "phantoms", fails=True)
+
+
+def test_the_report_says_what_it_was_made_from(finished_study):
+    rows = dict(rows_of(finished_study / "report", "Provenance"))
+    sources = json.loads((finished_study / "nnUNet_raw" / DATASET / "sources.json").read_text())
+    digests = json.dumps({case: entry["sha256"] for case, entry in sources.items()}, sort_keys=True)
+    assert rows["Data"] == hashlib.sha256(digests.encode()).hexdigest() and len(rows["Splits"]) == 64
+    assert "epochs 2" in rows["Settings"] and "nnunetv2 2.8" in rows["Trained with"]
+    assert rows["Trained on"].startswith("CPU") and rows["Trained on"].endswith("(2 of 2 runs)")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("splits_final.json", lambda folds: folds[0]["train"].pop(), "has changed since"),
+        (
+            "nnUNetPlans.json",
+            lambda p: p["configurations"]["3d_fullres_tiny_2epochs"].update(batch_size=3),
+            "batch_size",
+        ),
+        ("dataset.json", lambda dataset: dataset["labels"].popitem(), "another labels"),
+    ],
+)
+def test_results_are_not_reused_after_an_edit_by_hand(mmsca, study, demo_arguments, file, change, cause):
+    edit(study / PREPROCESSED / file, change)
+    assert cause in mmsca(*demo_arguments, "-o", study, fails=True)
+
+
+def test_preprocessed_data_is_not_reused_for_another_spacing(mmsca, study):
+    own = {"coarse": {"inherits_from": "3d_fullres_tiny_2epochs", "spacing": [9, 9, 9]}}
+    edit(study / PREPROCESSED / "nnUNetPlans.json", lambda plans: plans["configurations"].update(own))
+    assert "data_identifier of its own" in mmsca("study", "--demo", "-o", study, "-c", "coarse", fails=True)
