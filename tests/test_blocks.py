@@ -11,7 +11,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.network.gaf import GAF
 from nnunet_mmmsca.network.msca import MSCA, PooledBranch
 from nnunet_mmmsca.network.plan import UNetPlan
-from nnunet_mmmsca.network.stem import ModalityStems
+from nnunet_mmmsca.network.stem import ModalityStems, StandInStems
 from nnunet_mmmsca.network.unet import MMSCAUNet
 
 PLAN = UNetPlan.from_architecture(architecture())
@@ -26,6 +26,15 @@ def test_gaf_equals_its_equation_and_so_do_its_gradients():
     fused = gaf(encoded, decoded)
     torch.testing.assert_close(fused, expected)
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in (fused, expected)))
+
+
+@given(st.lists(st.booleans(), min_size=2, max_size=5).filter(any))
+def test_only_the_stem_of_an_absent_modality_reads_the_others(present):
+    stems = StandInStems(PLAN.style, modalities=len(present), width=10, kernel=[3, 3, 3])
+    images = torch.randn(2, len(present), 4, 4, 4)
+    images[0] *= torch.tensor(present).view(-1, 1, 1, 1)
+    differs = (stems.convolve(images) != ModalityStems.convolve(stems, images)).reshape(2, len(present), -1).any(2)
+    assert (~differs).tolist() == [present, [True] * len(present)]
 
 
 @given(modalities=st.integers(1, 9), width=st.integers(1, 33), data=st.data())

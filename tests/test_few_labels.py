@@ -81,7 +81,7 @@ def test_nnunet_trains_from_weights_that_saw_no_patient_of_the_dataset(mmsca, pl
     for number, seed in enumerate((3, 100, 101)):  # The first is one of the dataset's under another name.
         next(write_phantom(tmp_path / "new", f"BraTS2021_0000{number}", seed=seed).glob("*_seg.nii.gz")).unlink()
     arguments = ("pretrain", tmp_path / "new", "-d", 1, "-c", BRIEF, "-o", weights := tmp_path / "out/pre.pth")
-    mmsca(*arguments, "-device", "cpu")
+    mmsca(*arguments, "-device", "cpu", "-tr", "MMSCATrainer_robust")
     assert re.search(r"Leaving out 1 cases.*BraTS2021_00000", mmsca.log) and "on 2 cases" in mmsca.log
     assert list(weights.parent.iterdir()) == [weights] and "would be overwritten" in mmsca(*arguments, fails=True)
     flags = ("-tr", "MMSCATrainer_robust", "-device", "cpu", "-pretrained_weights", weights)

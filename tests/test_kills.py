@@ -42,9 +42,7 @@ def test_a_killed_study_finishes_with_whole_files_and_repeats_no_finished_run(tm
         os.killpg(process.pid, signal.SIGKILL)
     finished = {fold: snapshot(fold) for fold in tmp_path.glob("nnUNet_results/*/*/fold_0") if is_validated(fold)}
     trained = {file: file.stat().st_mtime_ns for file in tmp_path.glob("nnUNet_results/*/*/*/checkpoint_final.pth")}
-    print(
-        f"Killed with {len(trained)} trained and {len(finished)} finished, beside {sorted(path.name for path in tmp_path.iterdir())}"
-    )
+    print(f"Killed with {len(trained)} trained and {len(finished)} finished, beside", *tmp_path.iterdir())
     run("mmsca", *ARGUMENTS, tmp_path)
     assert all(snapshot(fold) == before for fold, before in finished.items())
     assert all(file.stat().st_mtime_ns == before for file, before in trained.items())

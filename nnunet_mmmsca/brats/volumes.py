@@ -147,3 +147,10 @@ def is_compressed(path: Path) -> bool:
 def compress(image: nibabel.Nifti1Image) -> bytes:
     """The content of a `.nii.gz` file."""
     return igzip.compress(image.to_bytes(), mtime=0)
+
+
+def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
+    """The smallest box around a 3D mask, or one voxel if the mask is empty."""
+    plane = np.asarray(mask.any(axis=0))
+    found = [np.flatnonzero(line) for line in (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))]
+    return tuple(slice(where[0], where[-1] + 1) if len(where) else slice(0, 1) for where in found)

@@ -8,8 +8,9 @@ import numpy as np
 
 from nnunet_mmmsca.brats.editions import LesionRule
 from nnunet_mmmsca.brats.labels import BRATS_REGIONS, TISSUES, Regions, Tissue
+from nnunet_mmmsca.brats.volumes import bounding_box
 from nnunet_mmmsca.evaluation.lesions import lesion_scores
-from nnunet_mmmsca.evaluation.overlap import bounding_box, overlap_scores, region_mask
+from nnunet_mmmsca.evaluation.overlap import overlap_scores, region_mask
 from nnunet_mmmsca.evaluation.probabilities import Histogram, cross_entropy, histogram
 from nnunet_mmmsca.evaluation.surface import Spacing, surface_scores
 

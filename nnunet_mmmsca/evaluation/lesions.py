@@ -7,7 +7,8 @@ import numpy as np
 from scipy.ndimage import find_objects
 
 from nnunet_mmmsca.brats.editions import LesionRule
-from nnunet_mmmsca.evaluation.overlap import bounding_box, overlap_scores
+from nnunet_mmmsca.brats.volumes import bounding_box
+from nnunet_mmmsca.evaluation.overlap import overlap_scores
 from nnunet_mmmsca.evaluation.surface import MISSED_HD95_MM, Spacing, surface_scores
 
 Match = tuple[np.ndarray, np.ndarray]  # A lesion and what was predicted for it, within a box around both.

@@ -39,10 +39,3 @@ def region_mask(labels: np.ndarray, values: Sequence[int]) -> np.ndarray:
     for value in values:  # For a few values this is several times as fast as np.isin.
         mask |= labels == int(value)
     return mask
-
-
-def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    """The smallest box around a 3D mask, or one voxel if the mask is empty."""
-    plane = np.asarray(mask.any(axis=0))
-    found = [np.flatnonzero(line) for line in (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))]
-    return tuple(slice(where[0], where[-1] + 1) if len(where) else slice(0, 1) for where in found)

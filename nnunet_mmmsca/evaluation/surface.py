@@ -11,7 +11,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from surface_distance.lookup_tables import create_table_neighbour_code_to_surface_area
 
-from nnunet_mmmsca.evaluation.overlap import bounding_box
+from nnunet_mmmsca.brats.volumes import bounding_box
 
 Spacing = tuple[float, ...]
 

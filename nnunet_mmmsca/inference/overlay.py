@@ -9,8 +9,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from nnunet_mmmsca.brats.volumes import LPS, Volume
-from nnunet_mmmsca.evaluation.overlap import bounding_box
+from nnunet_mmmsca.brats.volumes import LPS, Volume, bounding_box
 
 # In the order of Tissue.
 _COLOURS = {"Oedema": "#56b4e9", "Necrosis": "#d55e00", "Enhancing": "#f0e442", "Cavity": "#009e73"}

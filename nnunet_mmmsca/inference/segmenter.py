@@ -19,10 +19,9 @@ from nnunet_mmmsca.brats.cases import Found, case_of_files, find_scans
 from nnunet_mmmsca.brats.editions import CHANNELS, GLIOMA, POST_TREATMENT, Edition, require_edition
 from nnunet_mmmsca.brats.scans import Scan, check_scan, has_skull, read_scan
 from nnunet_mmmsca.brats.sources import Source, read_source
-from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.brats.volumes import Volume, bounding_box
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-from nnunet_mmmsca.evaluation.overlap import bounding_box
 from nnunet_mmmsca.inference.logits import FastFolds, StockFolds
 from nnunet_mmmsca.inference.model import Model, Prepared
 from nnunet_mmmsca.inference.postprocessing import Thresholds

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from dynamic_network_architectures.building_blocks.simple_conv_blocks import ConvDropoutNormReLU
@@ -30,12 +31,28 @@ class ModalityStems(nn.Module):
         )
 
     def forward(self, image: Tensor) -> Tensor:
-        conv, *others = self.block.all_modules
-        convolve = functional.conv2d if image.ndim == 4 else functional.conv3d
-        features = convolve(image, _block_diagonal(conv.weight, conv.groups), conv.bias, padding=conv.padding)
-        for layer in others:
+        features = self.convolve(image)
+        for layer in list(self.block.all_modules)[1:]:
             features = layer(features)
         return features
+
+    def convolve(self, image: Tensor) -> Tensor:
+        conv, apply = self.block.conv, functional.conv2d if image.ndim == 4 else functional.conv3d
+        return apply(image, _block_diagonal(conv.weight, conv.groups), conv.bias, padding=conv.padding)
+
+
+class StandInStems(ModalityStems):
+    """Where a modality is all zeros, its stem reads the other modalities through a second set of filters."""
+
+    def __init__(self, style: BlockStyle, *, modalities: int, width: int, kernel: Sequence[int]) -> None:
+        super().__init__(style, modalities=modalities, width=width, kernel=kernel)
+        conv: Any = style.conv_op
+        self.stand_in = conv(modalities, self.width, kernel, padding=self.block.conv.padding, bias=False)
+
+    def convolve(self, image: Tensor) -> Tensor:
+        absent = ~image.any(dim=tuple(range(2, image.ndim)), keepdim=True)
+        own = super().convolve(image)
+        return own.addcmul(self.stand_in(image), absent.repeat_interleave(self.width // image.shape[1], dim=1).to(own))
 
 
 def _block_diagonal(weight: Tensor, groups: int) -> Tensor:

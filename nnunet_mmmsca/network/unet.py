@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from nnunet_mmmsca.network.gaf import GAF, Concatenation
 from nnunet_mmmsca.network.msca import MSCA
 from nnunet_mmmsca.network.plan import UNetPlan
-from nnunet_mmmsca.network.stem import ModalityStems
+from nnunet_mmmsca.network.stem import ModalityStems, StandInStems
 
 INITIAL_CONTEXT_SCALE = 0.1
 
@@ -34,10 +34,11 @@ class MMSCAUNet(nn.Module):
         out_channels: int,
         msca: bool = True,
         gaf: bool = True,
+        stand_ins: bool = False,
         deep_supervision: bool = False,
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(plan, in_channels=in_channels, msca=msca)
+        self.encoder = Encoder(plan, in_channels=in_channels, msca=msca, stand_ins=stand_ins)
         self.decoder = Decoder(plan, out_channels=out_channels, gaf=gaf, deep_supervision=deep_supervision)
         self.apply(_initialise)
 
@@ -48,9 +49,10 @@ class MMSCAUNet(nn.Module):
 class Encoder(nn.Module):
     """The planned encoder, with the stems as its first convolution and MSCA after each stage below the first."""
 
-    def __init__(self, plan: UNetPlan, *, in_channels: int, msca: bool) -> None:
+    def __init__(self, plan: UNetPlan, *, in_channels: int, msca: bool, stand_ins: bool) -> None:
         super().__init__()
-        self.stems = ModalityStems(plan.style, modalities=in_channels, width=plan.widths[0], kernel=plan.kernels[0])
+        stems = StandInStems if stand_ins else ModalityStems
+        self.stems = stems(plan.style, modalities=in_channels, width=plan.widths[0], kernel=plan.kernels[0])
         self.stages = _planned_stages(plan, in_channels=self.stems.width)
         self.contexts = nn.ModuleList(
             MSCA(plan.style, width=width, kernel=kernel) if msca and level > 0 else nn.Identity()

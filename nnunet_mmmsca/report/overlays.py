@@ -9,8 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure, SubFigure
 
 from nnunet_mmmsca.brats.masks import Mask
-from nnunet_mmmsca.brats.volumes import LPS, Volume
-from nnunet_mmmsca.evaluation.overlap import bounding_box
+from nnunet_mmmsca.brats.volumes import LPS, Volume, bounding_box
 from nnunet_mmmsca.inference.overlay import draw_slice, tissue_colours
 from nnunet_mmmsca.report.comparison import Comparison
 from nnunet_mmmsca.report.drawing import WIDTH_INCHES, Picture, add_legend

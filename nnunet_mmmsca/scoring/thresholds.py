@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from nnunet_mmmsca.brats.labels import REGIONS
+from nnunet_mmmsca.brats.volumes import bounding_box
 from nnunet_mmmsca.evaluation.lesions import lesion_dice
-from nnunet_mmmsca.evaluation.overlap import bounding_box, overlap_scores, region_mask
+from nnunet_mmmsca.evaluation.overlap import overlap_scores, region_mask
 from nnunet_mmmsca.inference.postprocessing import Thresholds, relabel_enhancing, remove_components
 from nnunet_mmmsca.parallel import map_cases
 from nnunet_mmmsca.scoring.cache import Cache

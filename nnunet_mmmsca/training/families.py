@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 PRETRAINER = "Pretrainer"  # Not one for -tr: it segments nothing.
-CONTROL, FULL = "FastUNetTrainer", "MMSCATrainer"
+CONTROL, FULL, ROBUST = "FastUNetTrainer", "MMSCATrainer", "MMSCATrainer_robust"
 ABLATION = {
     CONTROL: "none",
     "MMSCATrainer_noMSCA_noGAF": "stems",

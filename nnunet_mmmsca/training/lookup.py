@@ -13,7 +13,9 @@ from torch import nn
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training import trainers
-from nnunet_mmmsca.training.families import ABLATION
+from nnunet_mmmsca.training.families import ABLATION, ROBUST
+
+_OF_THE_NETWORK = ("build_network_architecture", "msca", "gaf", "stand_ins")
 
 
 def find_trainer(name: str) -> Any:
@@ -29,12 +31,12 @@ def find_trainer(name: str) -> Any:
 
 
 def same_network(trainer: type) -> str | None:
-    """Which of the ablation's trainers builds the network that this one does."""
+    """Which of our trainers of a U-Net builds the network that this one does."""
 
     def builds(kind: type) -> list[object]:
-        return [inspect.getattr_static(kind, key, None) for key in ("build_network_architecture", "msca", "gaf")]
+        return [inspect.getattr_static(kind, key, None) for key in _OF_THE_NETWORK]
 
-    return next((name for name in ABLATION if builds(find_trainer(name)) == builds(trainer)), None)
+    return next((name for name in (*ABLATION, ROBUST) if builds(find_trainer(name)) == builds(trainer)), None)
 
 
 def build_network(

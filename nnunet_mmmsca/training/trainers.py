@@ -49,6 +49,7 @@ class MMSCATrainer(JudgedTrainer):
 
     msca = True
     gaf = True
+    stand_ins = False
 
     @classmethod
     def build_network_architecture(
@@ -65,12 +66,15 @@ class MMSCATrainer(JudgedTrainer):
             out_channels=num_output_channels,
             msca=cls.msca,
             gaf=cls.gaf,
+            stand_ins=cls.stand_ins,
             deep_supervision=enable_deep_supervision,
         )
 
 
 class MMSCATrainer_robust(DroppingTrainer, MMSCATrainer):
     """Segments from any of the sequences that it is given."""
+
+    stand_ins = True
 
 
 class MMSCATrainer_noMSCA(MMSCATrainer):
