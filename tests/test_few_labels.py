@@ -99,6 +99,18 @@ def test_the_datasets_own_scans_pretrain_only_one_fold(mmsca, planned, tmp_path)
     assert ", ".join(split["val"]) in mmsca.log and "on 12 cases" in mmsca.log
 
 
+def test_another_visit_of_a_patient_that_a_table_named_is_not_pretrained_on(mmsca, planned, tmp_path):
+    for name, seed in (("first", 100), ("second", 101)):
+        files = sorted(write_phantom(tmp_path / name, f"BraTS2021_{seed:05d}", seed=seed).iterdir())
+        row = ",".join([name, "P7", *map(str, files)])
+        (tmp_path / f"{name}.csv").write_text(f"case,patient,flair,seg,t1,t1ce,t2\n{row}\n")
+    mmsca("convert", tmp_path / "first.csv", "-d", 2, "--edition", 2021)
+    shutil.rmtree(planned / "nnUNet_raw" / DATASET)
+    (planned / "nnUNet_raw/Dataset002_BraTS").rename(planned / "nnUNet_raw" / DATASET)
+    arguments = ("pretrain", tmp_path / "second.csv", "-d", 1, "-c", BRIEF, "-o", tmp_path / "pre.pth")
+    assert "must not see them" in mmsca(*arguments, fails=True)
+
+
 def new_site(folder, seeds):
     """Stored RAS with 2023's labels. Its T1ce and T2 have changed places, as no trained model expects."""
     for seed in seeds:

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -17,11 +16,23 @@ from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.planning import list_runs
 from nnunet_mmmsca.study.process import Slot
 from nnunet_mmmsca.study.runner import Runner, visible_gpus
-from nnunet_mmmsca.study.states import read_states
 from nnunet_mmmsca.study.status import read_status
 from nnunet_mmmsca.study.workspace import Workspace
 
 MODEL = f"nnUNet_results/{DATASET}/{{}}__nnUNetPlans__3d_fullres_tiny_2epochs"
+NOTING = """
+import os, pathlib, time
+from nnunet_mmmsca.training.trainers import StockTrainer
+
+class Noting(StockTrainer):
+    def run_training(self):
+        gpu, logs = os.environ["CUDA_VISIBLE_DEVICES"], pathlib.Path(self.output_folder).parents[3] / "logs"
+        if gpu == "5":
+            raise RuntimeError("CUDA out of memory on 5\\nA hint follows the error.")
+        while sum("CUDA" in state.read_text() for state in logs.glob("*.state.json")) < 2:
+            time.sleep(0.1)
+        raise RuntimeError("done on 7")
+"""
 PREPROCESSED = f"nnUNet_preprocessed/{DATASET}"
 
 
@@ -35,28 +46,17 @@ def test_only_visible_gpus_are_used(monkeypatch, named, count, expected):
     assert visible_gpus(count) == expected.split()
 
 
-def test_each_gpu_has_one_run_at_a_time_until_none_is_left(study, monkeypatch, tmp_path):
-    """Real workers, on a trainer that only notes where and when it ran."""
+def test_each_gpu_has_one_run_at_a_time_and_a_full_one_does_not_take_them_all(study, monkeypatch, tmp_path):
+    """Real workers, on a trainer that only says where it ran. On GPU 7 it is busy until 5 has failed twice."""
     (tmp_path / "own").mkdir()
-    (tmp_path / "own/noting.py").write_text(
-        "import os\n"
-        "from nnunet_mmmsca.training.trainers import StockTrainer\n"
-        "class Noting(StockTrainer):\n"
-        "    def run_training(self):\n"
-        "        raise SystemExit(f\"on {os.environ['CUDA_VISIBLE_DEVICES']}\")\n"
-    )
+    (tmp_path / "own/noting.py").write_text(NOTING)
     monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "own"))
     workspace = Workspace(study)
     experiment = Experiment.read(workspace.preprocessed / "nnUNetPlans.json", "3d_fullres_tiny_2epochs")
-    runs = list_runs(workspace, experiment, StudyOptions(trainers=["Noting"], folds=[0, 1, 2]))
-    seen = []
-    with ThreadPoolExecutor(1) as pool:
-        failures = pool.submit(Runner([Slot("cpu", 1, gpu) for gpu in ("5", "7")]).run, runs)
-        while not failures.done():
-            seen.append(sum(state.phase == "running" for state in read_states(workspace).values()))
-            time.sleep(0.05)
-    gpus = [failure.split("failed: on ")[1][0] for failure in failures.result()]
-    assert max(seen) == 2 and sorted(gpus[:2]) == ["5", "7"] and gpus[2] in "57"
+    runs = list_runs(workspace, experiment, StudyOptions(trainers=["Noting"], folds=[0, 1, 2, 3]))
+    failures = Runner([Slot("cpu", 1, gpu) for gpu in ("5", "7")]).run(runs)
+    causes = sorted(failure.split("RuntimeError: ")[1].partition(". Its log")[0] for failure in failures)
+    assert causes == ["CUDA out of memory on 5"] * 2 + ["done on 7"] * 2
 
 
 def test_a_killed_run_stops_no_other_and_status_follows_them(mmsca, study):

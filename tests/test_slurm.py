@@ -88,6 +88,7 @@ def test_time_is_read_as_sbatch_reads_it(time, minutes):
 def test_a_users_own_request_replaces_the_default_that_it_would_clash_with():
     assert Cluster().options("cuda") == {"requeue": True, "cpus-per-task": "12", "mem": "48G", "gres": "gpu:1"}
     given = Cluster(account="lab", sbatch=["gpus=a100:1", "mem-per-cpu=4G", "exclusive"]).options("cuda")
+    assert Cluster(sbatch=["gres=tmpfs:10G"]).options("cuda")["gres"] == "gpu:1,tmpfs:10G"
     assert given.keys() == {"requeue", "account", "cpus-per-task", "gpus", "mem-per-cpu", "exclusive"}
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from nnunet_mmmsca.brats.cases import Case
-from nnunet_mmmsca.brats.editions import patient_of
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.scans import read_labelled
-from nnunet_mmmsca.brats.seen import same_patients
+from nnunet_mmmsca.brats.seen import match_patients
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.splits import SEED
 from nnunet_mmmsca.devices import choose_device
@@ -46,9 +45,9 @@ def bench_adapt(
         open_sources([source], output=Path(scratch)) as opened,
     ):
         found = find_cases(opened, loaded, ConversionOptions()).cases
-        seen = same_patients(found, opened, dataset=raw, channels=loaded.channels)
-        cases = [case for case in found if not seen[case.name]]
-        patient = pd.Series({case.name: case.patient or patient_of(case.name) for case in cases}, dtype=object)
+        matches = match_patients(found, opened, dataset=raw, channels=loaded.channels)
+        cases = [case for case in found if not matches[case.name].in_dataset]
+        patient = pd.Series({case.name: matches[case.name].patient for case in cases}, dtype=object)
         order = np.random.RandomState(SEED).permutation(patient.unique())
         if min(patients, draws) < 1 or len(order) < max(patients + 1, patients * draws):
             raise MMSCAError(

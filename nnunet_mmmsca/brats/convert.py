@@ -92,6 +92,8 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
                 "grade": records.grade_of(case.files[-1]) or (aliases[name].grade if name in aliases else None),
                 "patient": patient_of[name],
                 "sha256": converted[name].files_digest,
+                "given_patient": case.patient,
+                "aliases": aliases[name].names if name in aliases else (),
             }
             for name, case in cases.items()
             if name in patient_of

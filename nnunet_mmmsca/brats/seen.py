@@ -1,34 +1,47 @@
 """Which cases are of patients that an nnU-Net dataset holds."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnunet_mmmsca.brats.cases import Case, find_scans
 from nnunet_mmmsca.brats.identity import find_aliases, group_by_patient, likeness_of
 from nnunet_mmmsca.brats.likeness import spans_eras
+from nnunet_mmmsca.brats.records import SOURCES_FILE
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import Source, read_source
+from nnunet_mmmsca.brats.tables import Aliases
 from nnunet_mmmsca.errors import raise_if_any
+from nnunet_mmmsca.files import read_whole_json
 from nnunet_mmmsca.parallel import map_cases
 
 
-def same_patients(
+@dataclass(frozen=True)
+class Match:
+    patient: str  # The same for every case of one patient.
+    in_dataset: set[str]  # That patient's cases there, whether for training or for testing.
+
+
+def match_patients(
     cases: Sequence[Case], sources: Sequence[Source], *, dataset: Path, channels: Sequence[str]
-) -> dict[str, set[str]]:
-    """For each case, those of its patient in the raw `dataset`, whether for training or for testing."""
+) -> dict[str, Match]:
+    """By case. `dataset` is a raw one."""
     folders = [read_source(folder) for folder in dataset.glob("imagesT[rs]") if any(folder.iterdir())]
     own = find_scans(folders, channels=channels, numbering=channels, may_lack=True)
     raise_if_any(list(own.problems.values()))
-    pooled = {f"own/{case.name}": case for case in own.cases} | {case.name: case for case in cases}
+    recorded = read_whole_json(dataset / SOURCES_FILE) or {}
+    aliases = {name: Aliases(tuple(e["aliases"]), None) for name, e in recorded.items() if e.get("aliases")}
+    pooled = {f"own/{c.name}": replace(c, patient=recorded.get(c.name, {}).get("given_patient")) for c in own.cases}
+    pooled |= {case.name: case for case in cases}
     coarse_too = spans_eras(pooled.values())
     likenesses = map_cases(
         lambda case: likeness_of(read_scan(case), coarse_too=coarse_too),
         list(pooled.values()),
         title="Matching patients",
     )
-    patients = group_by_patient(pooled, dict(zip(pooled, likenesses, strict=True)), find_aliases(sources))
+    patients = group_by_patient(pooled, dict(zip(pooled, likenesses, strict=True)), aliases | find_aliases(sources))
     return {
-        key: {pooled[other].name for other in keys if "/" in other}
+        key: Match(keys[0], {pooled[other].name for other in keys if "/" in other})
         for keys in patients
         for key in keys
         if "/" not in key

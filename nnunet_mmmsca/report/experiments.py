@@ -7,6 +7,7 @@ import pandas as pd
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.evaluation.paired import paired_difference
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
+from nnunet_mmmsca.report.models import Model
 from nnunet_mmmsca.report.summary import points
 from nnunet_mmmsca.report.tables import Table, fixed
 from nnunet_mmmsca.training.families import ABLATION, CONTROL, FULL, RIVALS
@@ -31,7 +32,7 @@ def ablation(comparison: Comparison) -> Table:
 
 def rivals(comparison: Comparison) -> Table:
     names = _by_trainer(comparison, [FULL, *RIVALS])
-    shown = [name for name in comparison.names if FULL in names and len(names) > 1]
+    shown = [model.name for model in _peers(comparison) if FULL in names and len(names) > 1]
     rows = []
     for name in shown:
         size, hd95 = comparison.sizes[name], comparison.by_case(name, "hd95")[MEAN].mean()
@@ -112,9 +113,15 @@ def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
     )
 
 
+def _peers(comparison: Comparison) -> list[Model]:
+    """Those that had the most labels and no pre-training."""
+    most = max(model.label_fraction for model in comparison.models)
+    return [model for model in comparison.models if model.label_fraction == most and not model.setting("pretrained")]
+
+
 def _by_trainer(comparison: Comparison, trainers: Sequence[str]) -> dict[str, str]:
-    """The name of each trainer's first model."""
-    first = {model.folder.name.partition("__")[0]: model.name for model in reversed(comparison.models)}
+    """The name of each trainer's first model among the peers."""
+    first = {model.folder.name.partition("__")[0]: model.name for model in reversed(_peers(comparison))}
     return {trainer: first[trainer] for trainer in trainers if trainer in first}
 
 

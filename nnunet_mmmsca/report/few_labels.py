@@ -1,11 +1,16 @@
 """Dice against the share of the labels, from scratch and after pre-training."""
 
+import re
+from collections import Counter
+
 import pandas as pd
 
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
 from nnunet_mmmsca.report.drawing import Picture, add_legend, colours, panels
 from nnunet_mmmsca.report.experiments import against
 from nnunet_mmmsca.report.tables import Table, fixed
+
+_BUDGET = re.compile(r"_labels[\d.]+|_pretrained")
 
 
 def table(comparison: Comparison) -> Table:
@@ -55,11 +60,15 @@ def curve(comparison: Comparison) -> Picture | None:
 
 def _models(comparison: Comparison) -> pd.DataFrame:
     """Empty unless one of them had fewer labels or was pre-trained."""
+    kinds = {model.name: _BUDGET.sub("", model.folder.name) for model in comparison.models}
+    trainers = Counter(kind.partition("__")[0] for kind in set(kinds.values()))
+    alone = {trainer for trainer, count in trainers.items() if count == 1}
+    label_of = {name: next(iter(alone & {kind.partition("__")[0]}), kind) for name, kind in kinds.items()}
     models = pd.DataFrame(
         {
             "name": model.name,
-            "trainer": model.folder.name.partition("__")[0],
-            "share": model.setting("label_fraction") or 1,
+            "trainer": label_of[model.name],
+            "share": model.label_fraction,
             "pretrained": bool(model.setting("pretrained")),
         }
         for model in comparison.models

@@ -62,6 +62,11 @@ class Model:
         """What the folds really ran, which the plans do not say for trainers that ignore them."""
         return {Schedule(**{key: int(record[key]) for key in vars(Schedule())}) for record in self.records(folds)}
 
+    @property
+    def label_fraction(self) -> float:
+        """What the folds really had. Other people's trainers ignore the share in the plans."""
+        return float(next((each.get("_label_fraction", 1) for each in self.records(list(self.folds))), 1))
+
     def sibling(self, name: str) -> list[Path]:
         """Where the dataset's folder in `nnUNet_raw` or `nnUNet_preprocessed` may be: beside the results, or as set."""
         roots = [self.folder.parent.parent.parent / name, os.environ.get(name)]
@@ -74,6 +79,9 @@ def read_models(folders: Sequence[Path]) -> list[Model]:
     if not folders:
         raise MMSCAError("Name at least one results folder.")
     models = [_read_model(name, folder) for name, folder in zip(_names(folders), folders, strict=True)]
+    for model in models:
+        if model.label_fraction != (model.setting("label_fraction") or model.label_fraction):
+            raise MMSCAError(f"{model.folder} trained on all the labels, whatever its plans say. Use StockTrainer.")
     if models[0].is_ensemble:
         raise MMSCAError(f"{models[0].folder} is an ensemble and records no folds. Name a trained model first.")
     return [_with_folds_of(models[0], model) if model.is_ensemble else model for model in models]

@@ -25,6 +25,7 @@ from nnunet_mmmsca.study.runs import still_to_do
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.training.lookup import same_network
+from nnunet_mmmsca.training.paper import MMSCATrainer_paper
 from nnunet_mmmsca.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def adapt(
     """
     side.require_free(output)
     device, loaded = choose_device(device), Model.load(model, folds=folds, checkpoint="checkpoint_final.pth")
-    with open_sources(sources, output=output, ignore=[side.scratch_for(output)]) as opened:
+    with open_sources(sources, output=output.absolute().parent, ignore=[side.scratch_for(output)]) as opened:
         found = find_cases(opened, loaded, ConversionOptions(editions=editions, label_maps=label_maps))
         return train_on(found.cases, loaded, output, device=device, epochs=epochs)
 
@@ -96,6 +97,8 @@ def train_on(
 
 def _trainer(model: Model) -> str:
     """nnU-Net's own network goes on our engine."""
+    if issubclass(model.trainer, MMSCATrainer_paper):
+        raise MMSCAError("The paper's recipe fits its equalisation and class weights anew, and cannot be adapted.")
     if name := model.trainer.__name__ if issubclass(model.trainer, EngineTrainer) else same_network(model.trainer):
         return name
     raise MMSCAError(f"Only our networks and nnU-Net's own can be adapted, not that of {model.trainer.__name__}.")

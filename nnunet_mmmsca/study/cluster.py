@@ -4,6 +4,7 @@ import getpass
 import re
 import shutil
 import subprocess
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,13 +45,21 @@ class Cluster:
 
     def options(self, device: str) -> dict[str, str | bool]:
         """A default gives way to any other manner of asking for the same."""
-        given = {key: value or True for key, _, value in (option.partition("=") for option in self.sbatch)}
-        defaults = {"cpus": {"cpus-per-task": "12"}, "mem": {"mem": "48G"}}
-        defaults |= {"gres|gpus": {"gres": "gpu:1"}} if device == "cuda" else {}
+        given: dict[str, str | bool] = {
+            key: value or True for key, _, value in (option.partition("=") for option in self.sbatch)
+        }
         named = {"partition": self.partition, "account": self.account}
         options: dict[str, str | bool] = {"requeue": True} | {key: value for key, value in named.items() if value}
-        for start, default in defaults.items():
-            options |= {} if any(re.match(start, key) for key in given) else default
+        if not any(key.startswith("cpus-per-") for key in given):
+            options["cpus-per-task"] = "12"
+        if not any(key.startswith("mem-per-") for key in given):
+            options["mem"] = "48G"
+        if (
+            device == "cuda"
+            and not any(key.startswith("gpus") for key in given)
+            and "gpu" not in str(given.get("gres"))
+        ):
+            given["gres"] = "gpu:1" + (f",{given['gres']}" if "gres" in given else "")
         return options | given
 
 
@@ -68,7 +77,9 @@ def recorded_jobs(workspace: Workspace) -> dict[str, str]:
 
 
 def job_name(workspace: Workspace) -> str:
-    return "mmsca-" + re.sub(r"[^\w.-]", "_", workspace.root.name, flags=re.ASCII)
+    """It differs between folders of one name, so that `scancel --name` ends only this study."""
+    name = re.sub(r"[^\w.-]", "_", workspace.root.name, flags=re.ASCII)
+    return f"mmsca-{name}-{zlib.crc32(bytes(workspace.root)):08x}"
 
 
 def live_jobs(workspace: Workspace) -> dict[str, str]:

@@ -15,6 +15,7 @@ from nnunet_mmmsca.training.families import PRETRAINER
 from nnunet_mmmsca.training.lookup import find_trainer
 from nnunet_mmmsca.training.pretraining import pretraining_epochs, require_pretrainable
 from nnunet_mmmsca.training.safe import SafeTrainer
+from nnunet_mmmsca.training.schedule import planned_label_fraction
 from nnunet_mmmsca.training.settings import Settings
 
 
@@ -23,7 +24,7 @@ def list_runs(workspace: Workspace, experiment: Experiment, options: StudyOption
     splits = read_json(workspace.preprocessed / "splits_final.json")
     folds, models = options.folds_of(len(splits)), []
     for name in options.trainers:
-        variants = _variants(name, options)
+        variants = _variants(name, options, planned_label_fraction(experiment.configuration.configuration))
         for variant in variants:
             run = plan_run(workspace, experiment, name, variant)
             before = _pretraining(workspace, experiment, name, variant.seed) if variant.pretrained else None
@@ -54,9 +55,9 @@ def _pretraining(workspace: Workspace, experiment: Experiment, trainer: str, see
     return plan_run(workspace, shorter, PRETRAINER, Variant(seed=seed, pretrains=require_pretrainable(trainer)))
 
 
-def _variants(name: str, options: StudyOptions) -> list[Variant]:
+def _variants(name: str, options: StudyOptions, planned_share: float) -> list[Variant]:
     trainer, variants = find_trainer(name), options.variants
-    if not issubclass(trainer, SafeTrainer) and any(each.label_fraction < 1 for each in variants):
+    if not issubclass(trainer, SafeTrainer) and min([planned_share, *options.label_fractions]) < 1:
         raise MMSCAError(f"{name} would train on all the labels. For nnU-Net with a share of them, use StockTrainer.")
     if issubclass(trainer, EngineTrainer):
         return variants

@@ -9,7 +9,7 @@ from nnunetv2.paths import nnUNet_raw
 
 from nnunet_mmmsca.brats.cases import Case, find_scans
 from nnunet_mmmsca.brats.scans import read_scan
-from nnunet_mmmsca.brats.seen import same_patients
+from nnunet_mmmsca.brats.seen import match_patients
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.splits import read_splits
 from nnunet_mmmsca.devices import choose_device
@@ -92,8 +92,8 @@ def _never_scored(sources: Sequence[Source], planned: Preprocessing, *, allowed:
     raise_if_any(list(found.problems.values()))
     if not nnUNet_raw.get() or not (raw := Path(nnUNet_raw, planned.plans.dataset_name)).is_dir():
         raise MMSCAError(f"nnUNet_raw must hold {planned.plans.dataset_name}, so that its patients can be left out.")
-    matches = same_patients(found.cases, sources, dataset=raw, channels=planned.channels)
-    scored = [name for name, others in matches.items() if others - allowed]
+    matches = match_patients(found.cases, sources, dataset=raw, channels=planned.channels)
+    scored = [name for name, match in matches.items() if match.in_dataset - allowed]
     if len(scored) == len(found.cases):
         raise MMSCAError(
             f"{raw.name} scores the patient of every case in the sources, so pre-training must not see them. "
@@ -101,4 +101,4 @@ def _never_scored(sources: Sequence[Source], planned: Preprocessing, *, allowed:
         )
     if scored:
         log.warning("Leaving out %d cases whose patients %s scores: %s.", len(scored), raw.name, listed(scored))
-    return [case for case in found.cases if not matches[case.name] - allowed]
+    return [case for case in found.cases if not matches[case.name].in_dataset - allowed]

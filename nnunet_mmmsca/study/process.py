@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -12,8 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from nnunet_mmmsca.study.runs import Run
-from nnunet_mmmsca.study.states import Phase, State, write_state
+from nnunet_mmmsca.study.states import Phase, State, log_of, write_state
 
+_ERROR = re.compile(r"[\w.]+(Error|Exception)\b")  # Hints and warnings may follow it.
 STOCK_LOADERS = 12  # nnU-Net starts so many if the host has the cores, even in a job that has fewer.
 
 
@@ -35,7 +37,7 @@ class Slot:
 
 class Worker:
     def __init__(self, run: Run, slot: Slot, *, job: str = "") -> None:
-        self._run, self._job, self._stopped, self._last_line = run, job, False, ""
+        self._run, self._job, self._stopped, self._last_line, self._error = run, job, False, "", ""
         self._record("running")
         threads = slot.cores if slot.device == "cpu" else 1
         self._process = subprocess.Popen(
@@ -62,7 +64,7 @@ class Worker:
         if self._stopped or code in (-signal.SIGINT, 128 + signal.SIGINT):
             return self._record("stopped")
         killed = code < 0 and f"killed by {signal.Signals(-code).name}" + ", perhaps for lack of memory" * (code == -9)
-        return self._record("failed", killed or self._last_line.removeprefix("nnunet_mmmsca.errors."))
+        return self._record("failed", killed or self._error.removeprefix("nnunet_mmmsca.errors.") or self._last_line)
 
     def _follow(self, on_line: Callable[[str], object]) -> None:
         assert self._process.stdin and self._process.stdout
@@ -73,6 +75,7 @@ class Worker:
             for line in io.TextIOWrapper(self._process.stdout, "utf-8", errors="replace"):
                 log.write(line)
                 self._last_line = line.strip() or self._last_line
+                self._error = line.strip() if _ERROR.match(line) else self._error
                 on_line(line)
 
     def _record(self, phase: Phase, cause: str = "") -> State:
@@ -82,4 +85,4 @@ class Worker:
 
 def failure(run: Run, state: State) -> str:
     ending = f"failed: {state.cause.removesuffix('.')}" if state.phase == "failed" else "did not finish"
-    return f"{run} {ending}. Its log is {run.workspace.log(run.name)}."
+    return f"{run} {ending}. Its log is {log_of(run.workspace, run.name, state)}."

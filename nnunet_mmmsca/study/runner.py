@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
@@ -21,6 +22,7 @@ _EPOCH = re.compile(r": Epoch (\d+)\s*$")
 _CASE = re.compile(r": predicting |^Subsets of ")
 
 MAX_CPU_JOBS = 4
+MOST_GPU_FAULTS = 2
 
 
 def run_here(runs: Sequence[Run], *, device: str, side_by_side: bool = False) -> list[str]:
@@ -51,6 +53,7 @@ class Runner:
             self._free.put(slot)
         self._lock = threading.Lock()
         self._workers: list[Worker] = []
+        self._faults: Counter[Slot] = Counter()
         self._stopped = False
 
     def run(self, runs: Sequence[Run]) -> list[str]:
@@ -82,20 +85,35 @@ class Runner:
     def _run_one(self, run: Run, *, after: Future[str | None] | None) -> str | None:
         if after:
             after.result()
+        slot = self._free.get()
         with self._lock:
             if self._stopped:
+                self._free.put(slot)
                 return None
-            progress, slot = _Progress(run, self._bar), self._free.get()
+            progress = _Progress(run, self._bar)
             self._workers.append(worker := Worker(run, slot))
+        state = State("stopped")
         try:
             state = worker.wait(progress.read)
         finally:
-            self._free.put(slot)
+            retired = self._release(slot, state)
         progress.finish()
         problem = None if state.phase == "finished" else failure(run, state)
         if state.phase != "stopped":
             self._bar.write(problem or f"Finished {run}.", file=sys.stderr)
+        if retired:
+            self._bar.write(f"GPU {slot.gpu} gets no more runs: {MOST_GPU_FAULTS} in a row failed in CUDA.", sys.stderr)
         return problem
+
+    def _release(self, slot: Slot, state: State) -> bool:
+        """A GPU that is full or broken fails fastest, and would take every run. Returns whether it is retired."""
+        with self._lock:
+            self._faults[slot] = self._faults[slot] + 1 if slot.gpu and "CUDA" in state.cause else 0
+            if self._faults[slot] >= MOST_GPU_FAULTS and self._count > 1:
+                self._count -= 1
+                return True
+        self._free.put(slot)
+        return False
 
 
 class _Progress:

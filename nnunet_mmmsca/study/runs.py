@@ -116,7 +116,7 @@ def is_validated(fold: Path) -> bool:
 
 
 def still_to_do(runs: Sequence[Run]) -> list[Run]:
-    """The unfinished runs, after the pre-trainings that they wait for."""
+    """The unfinished runs and their pre-trainings. Those that must wait for one come last."""
     pending = [run for run in runs if not run.finished]
-    first = dict.fromkeys(run.pretraining for run in pending if run.pretraining and not run.trained)
-    return [*(run for run in first if not run.finished), *pending]
+    waits = {run: first for run in pending if (first := run.pretraining) and not (run.trained or first.finished)}
+    return [*dict.fromkeys(waits.values()), *(run for run in pending if run not in waits), *waits]

@@ -1,6 +1,7 @@
 """What became of each run, in a file beside its log."""
 
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from nnunet_mmmsca.files import read_json, write_json
@@ -30,6 +31,11 @@ def write_state(workspace: Workspace, name: str, state: State) -> None:
 def read_states(workspace: Workspace) -> dict[str, State]:
     files = sorted(workspace.logs.glob(f"*{_ENDING}"))
     return {file.name.removesuffix(_ENDING): State(**read_json(file)) for file in files}
+
+
+def log_of(workspace: Workspace, name: str, state: State) -> Path:
+    """Only Slurm's own says why a job ended without a word from us."""
+    return workspace.job_log(state.job) if state.job and state.phase == "stopped" else workspace.log(name)
 
 
 def close_states(workspace: Workspace) -> None:

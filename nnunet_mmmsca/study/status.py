@@ -10,7 +10,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_whole_json
 from nnunet_mmmsca.study.cluster import live_jobs, recorded_jobs
 from nnunet_mmmsca.study.runs import is_validated
-from nnunet_mmmsca.study.states import State, read_states
+from nnunet_mmmsca.study.states import State, log_of, read_states
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.logs import read_epochs
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
@@ -68,6 +68,9 @@ def describe_status(folder: Path) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items())
     lines = [*_aligned([header, *rows]), "", f"Runs: {counts}."] if runs else ["No run has begun."]
     lines += [f"{r.model} fold {r.fold} failed: {r.cause}\n  Its log is {r.log}" for r in runs if r.state == "failed"]
+    lines += [
+        f"Job {r.job} ended before its run did. Its log is {r.log}" for r in runs if r.state == "stopped" and r.job
+    ]
     return "\n".join([*lines, *_other_steps(workspace)])
 
 
@@ -110,7 +113,7 @@ def _status(workspace: Workspace, name: str, fold: Path, state: State) -> RunSta
         seconds_left=statistics.median(recent) * (total - len(epochs)) if recent else None,
         job=state.job,
         cause=state.cause,
-        log=workspace.log(name),
+        log=log_of(workspace, name, state),
     )
 
 
@@ -118,7 +121,7 @@ def _other_steps(workspace: Workspace) -> list[str]:
     jobs, lines = live_jobs(workspace), []
     for job, step in recorded_jobs(workspace).items():
         if "__fold_" not in step:
-            log = workspace.logs / "slurm" / f"{job}_0_log.out"
+            log = workspace.job_log(job)
             lines.append(f"The {step} is job {job}: {jobs.get(job, 'ended').lower()}. Its log is {log}")
     report = workspace.report / "report.html"
     return lines + [f"The latest report is {report}"] * report.exists()

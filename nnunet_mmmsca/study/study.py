@@ -15,7 +15,7 @@ from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
 from nnunet_mmmsca.files import atomic_folder, read_json
 from nnunet_mmmsca.study import grid, prepare, slurm
-from nnunet_mmmsca.study.cluster import Cluster, forget_jobs, live_jobs
+from nnunet_mmmsca.study.cluster import Cluster, forget_jobs, job_name, live_jobs
 from nnunet_mmmsca.study.conclude import conclude
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.cost import seconds_per_pass
@@ -86,7 +86,8 @@ def submit_study(sources: Sequence[Path], output: Path, options: StudyOptions, c
             first=None if ready else partial(prepare.preprocess_once, workspace, study.experiment),
             last=partial(_report_after_jobs, sources, workspace.root, replace(options, device=device), Path.cwd()),
         )
-    log.info("%s. Submitted %d jobs; mmsca status follows them.", _to_do(pending, study.runs), count)
+    log.info("%s. Submitted %d jobs.", _to_do(pending, study.runs), count)
+    log.info("mmsca status follows them, and scancel --name %s stops them.", job_name(workspace))
     return workspace.report / "report.html"
 
 
@@ -100,15 +101,17 @@ def demo_source(output: Path) -> Path:
 
 
 @contextmanager
-def _opened(sources: Sequence[Path], output: Path, options: StudyOptions, *, patience: float = 1) -> Iterator[_Study]:
+def _opened(
+    sources: Sequence[Path], output: Path, options: StudyOptions, *, last_job: bool = False
+) -> Iterator[_Study]:
     """Converted, planned and claimed."""
     prepare.find_planner(options.planner)
     for name in options.trainers:
         find_trainer(name)
     workspace = Workspace(output.absolute())
     opened = partial(open_sources, output=workspace.root, ignore=workspace.own_folders)
-    with workspace.claimed(patience=patience), ExitStack() as archives:
-        if jobs := live_jobs(workspace).keys() - {os.environ.get("SLURM_JOB_ID")}:
+    with workspace.claimed(patience=JOB_PATIENCE if last_job else 1), ExitStack() as archives:
+        if not last_job and (jobs := live_jobs(workspace)):
             raise MMSCAError(f"Another study is running in {workspace.root}, as Slurm's jobs {listed(jobs)}.")
         workspace.remove_leftovers()
         close_states(workspace)
@@ -126,7 +129,7 @@ def _opened(sources: Sequence[Path], output: Path, options: StudyOptions, *, pat
 
 def _report_after_jobs(sources: Sequence[Path], output: Path, options: StudyOptions, folder: Path) -> None:
     os.chdir(folder)  # Where the command's relative paths start.
-    with _opened(sources, output, options, patience=JOB_PATIENCE) as study:
+    with _opened(sources, output, options, last_job=True) as study:
         states = read_states(study.workspace)
         failures = [failure(run, states.get(run.name, State("stopped"))) for run in still_to_do(study.runs)]
         print(_report(study, failures, device=choose_device(options.device)))

@@ -29,12 +29,14 @@ from nnunet_mmmsca.training.schedule import follow_planned_schedule
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 from nnunet_mmmsca.training.trust import read_checkpoint
 
+LOCK_SECONDS = 600  # The worker of a study that was killed may still be saving.
+
 
 def finish(run: Run, *, device: str, threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
     workspace = run.workspace
-    with FileLock(workspace.logs / f"{run.name}.lock"), workspace.entered():  # A killed study's worker may be saving.
+    with FileLock(workspace.logs / f"{run.name}.lock", timeout=LOCK_SECONDS), workspace.entered():
         if not run.finished and (run.needs_validation or not run.trained):
             _train_and_validate(run, _make_trainer(run, workspace, device))
         if run.needs_subsets:

@@ -60,12 +60,15 @@ class Workspace:
     def log(self, run: str) -> Path:
         return self.logs / f"{run}.log"
 
+    def job_log(self, job: str) -> Path:
+        return self.logs / "slurm" / f"{job}_0_log.out"
+
     @property
     def is_claimed(self) -> bool:
         try:
             with FileLock(self.logs / _LOCK, timeout=0):
                 return False
-        except Timeout:
+        except OSError:  # A timeout, or a folder that we may only read. Its states are then taken at their word.
             return True
 
     @contextmanager

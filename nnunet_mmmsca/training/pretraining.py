@@ -31,7 +31,7 @@ class Pretrainer(EngineTrainer):
 
     def initialize(self) -> None:
         self.enable_deep_supervision, self.oversample_foreground_percent = False, 0.0
-        self.num_val_iterations_per_epoch = 0
+        self.num_val_iterations_per_epoch, self._label_fraction = 0, 1
         super().initialize()
 
     @staticmethod

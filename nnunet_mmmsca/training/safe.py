@@ -6,6 +6,7 @@ import multiprocessing
 import signal
 import time
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ class SafeTrainer(nnUNetTrainer):
     def do_split(self) -> tuple[list[str], list[str]]:
         training, validation = super().do_split()
         if (share := self._label_fraction) < 1:
-            training, _ = take_share(training, self.dataset_json, share)
+            with suppress(MMSCAError):  # The share rounds to all of them.
+                training, _ = take_share(training, self.dataset_json, share)
             self.print_to_log_file(f"With {100 * share:g}% of the patients, {len(training)} training cases remain.")
         return training, validation
 
