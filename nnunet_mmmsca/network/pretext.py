@@ -10,7 +10,7 @@ from torch.nn import functional
 EMBEDDING = 64
 TEMPERATURE = 0.1
 MOST_PLACES = 2048  # That are told apart at one level. The loss's memory grows with their square.
-RESTORE = True
+CONTRAST_WEIGHT = 0.1
 
 
 class PretextNetwork(nn.Module):
@@ -30,7 +30,7 @@ class PretextNetwork(nn.Module):
     def forward(self, views: Tensor) -> list[Tensor]:
         skips = self.encoder(views)
         lower = skips[-len(self.projections) :]
-        restored = self.decoder([skip[: len(views) // 2] for skip in skips]) if RESTORE else views[: len(views) // 2]
+        restored = self.decoder([skip[: len(views) // 2] for skip in skips])
         return [restored, *(project(skip) for project, skip in zip(self.projections, lower, strict=True))]
 
 
@@ -40,7 +40,7 @@ class PretextLoss(nn.Module):
     def forward(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
         (restored, *embeddings), (images,) = outputs, targets
         contrast = torch.stack([info_nce(*each.chunk(2)) for each in embeddings]).mean()
-        return functional.mse_loss(restored, images) * RESTORE + contrast * (0.1 if RESTORE else 0.25)
+        return functional.mse_loss(restored, images) + CONTRAST_WEIGHT * contrast
 
 
 def info_nce(first: Tensor, second: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.network import pretext
 from nnunet_mmmsca.network.plan import UNetPlan
 from nnunet_mmmsca.network.pretext import PretextLoss, PretextNetwork
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
@@ -61,10 +60,10 @@ class Pretrainer(EngineTrainer):
         return PretextLoss()
 
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
+        """The second view is mirrored, so that the patch's edges do not give a place away."""
         present = sequences_in(batch, self)
         images, parts = keep(batch["data"], present), list(map(draw_part, present))
-        first = _with_blocks_hidden(images) if pretext.RESTORE else keep(images, [~p for p in parts])
-        views = torch.cat([first, keep(images, parts).flip(-1)])
+        views = torch.cat([_with_blocks_hidden(images), keep(images, parts).flip(-1)])
         return super().train_step({"data": views, "target": [images]})
 
     def on_validation_epoch_end(self, val_outputs: list[dict[str, Any]]) -> None:
