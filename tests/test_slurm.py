@@ -18,7 +18,7 @@ def slurm(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
 
 
-def wait_for(condition, seconds=400):
+def wait_for(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, slurm("squeue")
@@ -36,7 +36,7 @@ def _own_slurm():
 @pytest.mark.usefixtures("_own_slurm")
 def test_runs_resume_after_a_timeout_and_a_preemption_and_the_last_job_reports(tmp_path):
     study = tmp_path / "a study"
-    arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 8)
+    arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 6)
     assert "Submitted 4 jobs" in run("mmsca", *arguments, *SMALL, "--partition", "main", "--time", "1-00:30")
     assert set(slurm("squeue", "--noheader", "--format=%P %l").splitlines()) == {"main 1-00:30:00"}
     for flags in (SMALL, ()):
@@ -56,10 +56,10 @@ def test_runs_resume_after_a_timeout_and_a_preemption_and_the_last_job_reports(t
     wait_for(lambda: "Restarts=2" in slurm("scontrol", "show", "job", timed_out.job))
     assert not (study / "report").exists() and read_status(study)[0].state == "waiting"
     wait_for(lambda: not slurm("squeue", "--noheader"))
-    assert [(each.state, each.epoch) for each in read_status(study)] == [("finished", 8)] * 2
+    assert [(each.state, each.epoch) for each in read_status(study)] == [("finished", 6)] * 2
     assert "Provenance" in (study / "report/report.md").read_text()
     log = timed_out.log.read_text()
-    assert log.count("Stopped by SIGTERM") == 2 and log.count("Epoch time") == 8
+    assert log.count("Stopped by SIGTERM") == 2 and log.count("Epoch time") == 6
 
 
 @pytest.mark.slurm
