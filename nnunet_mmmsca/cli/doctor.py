@@ -67,7 +67,7 @@ def _device(diagnosis: Diagnosis) -> None:
 
 def _trainers(diagnosis: Diagnosis) -> None:
     from nnunet_mmmsca.training import trainers
-    from nnunet_mmmsca.training.lookup import find_trainer
+    from nnunet_mmmsca.training.lookup import search_as_nnunet
 
     if discovery.SEARCH_PATH not in os.environ.get(discovery.VARIABLE, "").split(os.pathsep):
         diagnosis.facts["Trainers"] = "not found"
@@ -76,7 +76,7 @@ def _trainers(diagnosis: Diagnosis) -> None:
             f"{DISTRIBUTION} with pip, or set {discovery.VARIABLE}={discovery.SEARCH_PATH}"
         )
         return
-    found = {name: find_trainer(name) for name in trainers.__all__}
+    found = {name: search_as_nnunet(name) for name in trainers.__all__}
     ours = [name for name, trainer in found.items() if trainer is getattr(trainers, name)]
     diagnosis.facts["Trainers"] = ", ".join(ours)
     diagnosis.problems += [

@@ -19,9 +19,11 @@ _OF_THE_NETWORK = ("build_network_architecture", "msca", "gaf", "stand_ins")
 
 
 def find_trainer(name: str) -> Any:
-    """Its search imports every trainer that it has, which takes a second."""
-    if name in trainers.__all__:
-        return getattr(trainers, name)
+    return getattr(trainers, name) if name in trainers.__all__ else search_as_nnunet(name)
+
+
+def search_as_nnunet(name: str) -> Any:
+    """It imports every trainer that nnU-Net has, which takes a second."""
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # From other trainers, which the search imports.
