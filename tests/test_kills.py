@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -33,16 +34,25 @@ def seconds(tmp_path_factory):
     return time.monotonic() - began
 
 
+def killed_after(seconds, folder):
+    with start("mmsca", *ARGUMENTS, folder) as process:
+        try:
+            assert process.wait(seconds) == 0
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+    return process.returncode == -signal.SIGKILL
+
+
 @pytest.mark.parametrize("part", range(KILLS))
 def test_a_killed_study_finishes_with_whole_files_and_repeats_no_finished_run(tmp_path, seconds, part):
     """Each tenth of the study's time gets one kill."""
-    with start("mmsca", *ARGUMENTS, tmp_path) as process:
-        with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(0.93 * seconds * (part + random.Random(part).random()) / KILLS)
-        os.killpg(process.pid, signal.SIGKILL)
+    moment = seconds * (part + random.Random(part).random()) / KILLS
+    while not killed_after(moment, tmp_path):  # It was quicker this time.
+        shutil.rmtree(tmp_path)
+        moment *= 0.9
     finished = {fold: snapshot(fold) for fold in tmp_path.glob("nnUNet_results/*/*/fold_0") if is_validated(fold)}
     trained = {file: file.stat().st_mtime_ns for file in tmp_path.glob("nnUNet_results/*/*/*/checkpoint_final.pth")}
-    print(f"Killed with {len(trained)} trained and {len(finished)} finished, beside", *tmp_path.iterdir())
+    print(f"Killed after {moment:.0f} s with {len(trained)} trained and {len(finished)} finished.")
     run("mmsca", *ARGUMENTS, tmp_path)
     assert all(snapshot(fold) == before for fold, before in finished.items())
     assert all(file.stat().st_mtime_ns == before for file, before in trained.items())

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -110,6 +111,16 @@ def test_status_reads_a_study_that_recorded_no_states(mmsca, study):
     assert (stopped.state, stopped.epoch) == ("stopped", 1)
     assert f"Epoch time: {stopped.seconds_left:g}" in log.read_text()
     assert "not a study" in mmsca("status", study / "phantoms", fails=True)
+
+
+def test_a_process_that_nnunet_forks_ends_on_sigterm_whatever_handler_we_have(study):
+    previous = signal.signal(signal.SIGTERM, handler := lambda *_: None)
+    with Workspace(study).quietly():
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))).start()
+    assert signal.signal(signal.SIGTERM, previous) is handler
+    child.terminate()
+    child.join()
+    assert child.exitcode == -signal.SIGTERM
 
 
 def test_the_report_says_what_it_was_made_from(finished_study):

@@ -84,18 +84,11 @@ class _Step:
     work: Callable[[], object]
 
     def __call__(self) -> None:
-        os.register_at_fork(after_in_child=_without_submitits_handlers)
         self.work()
 
     def checkpoint(self) -> Any:
         """submitit calls this shortly before the time is up, and then requeues what it returns."""
         return require_slurm().helpers.DelayedSubmission(self)
-
-
-def _without_submitits_handlers() -> None:
-    """They ignore the SIGTERM with which nnU-Net ends its pool of processes, and the pool would wait for ever."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
 
 class _Training:

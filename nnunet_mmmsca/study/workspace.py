@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import signal
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -87,14 +89,14 @@ class Workspace:
 
     def remove_leftovers(self) -> None:
         """The scratch folders of a study that was killed. Only for whoever has claimed it."""
-        for pattern in (".unpacked-*", "nnUNet_*/.partial-*", f"nnUNet_results/{DATASET}/ensembles/.partial-*"):
-            for folder in self.root.glob(pattern):
+        for parent in (".", "nnUNet_*", f"nnUNet_results/{DATASET}", f"nnUNet_results/{DATASET}/ensembles"):
+            for folder in (*self.root.glob(f"{parent}/.partial-*"), *self.root.glob(f"{parent}/.unpacked-*")):
                 shutil.rmtree(folder)
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
-        """Send what nnU-Net prints in this process to a log."""
-        with (self.logs / "study.log").open("a", encoding="utf-8") as log, redirect_stdout(log):
+        """For calling nnU-Net in this process. What it prints goes to a log."""
+        with (self.logs / "study.log").open("a", encoding="utf-8") as log, redirect_stdout(log), _plain_sigterm():
             yield
 
 
@@ -109,3 +111,16 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
         for name in values:
             del os.environ[name]
         os.environ.update(previous)
+
+
+@contextmanager
+def _plain_sigterm() -> Iterator[None]:
+    """nnU-Net forks pools and ends them by SIGTERM. A child that inherits a handler may miss it, and then both hang."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
