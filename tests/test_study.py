@@ -6,7 +6,7 @@ import time
 import pandas as pd
 import pytest
 from filelock import FileLock
-from helpers import DATASET, architecture, rewrite, run, snapshot, start
+from helpers import DATASET, architecture, edit, rewrite, run, snapshot, start
 
 from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.study.presets import configuration_name, derive
@@ -46,6 +46,16 @@ def test_a_rerun_of_a_moved_study_redoes_only_what_is_missing(study, demo_argume
     assert "1 of 2 runs to do" in run("mmsca", *demo_arguments, "-o", study)
     assert list(map(snapshot, kept)) == before
     assert lost.exists() and (fold / "checkpoint_final.pth").stat().st_mtime_ns == weights
+
+
+def test_an_ensemble_is_made_again_only_after_a_fold_has_changed(mmsca, study, demo_arguments):
+    ensembles = study / "nnUNet_results" / DATASET / "ensembles"
+    before = snapshot(ensembles)
+    mmsca(*demo_arguments, "-o", study)
+    assert before and snapshot(ensembles) == before
+    edit(study / MODEL.format("MMSCATrainer") / "fold_0/validation/summary.json", lambda summary: None)
+    mmsca(*demo_arguments, "-o", study)
+    assert not snapshot(ensembles).items() & before.items()
 
 
 def test_an_interrupted_study_continues_with_nnunets_own_trainer_and_the_residual_planner(study):

@@ -17,7 +17,7 @@ Row = tuple[str, str, str, float]  # The case, its sequences, a region and the D
 
 
 def write_subsets(fold: Path, rows: Sequence[Row]) -> None:
-    write_json(fold / _FILE, {"validation": _validation_digest(fold), "rows": rows})
+    write_json(fold / _FILE, {"validation": validation_digest(fold), "rows": rows})
 
 
 def read_subsets(fold: Path) -> list[Row] | None:
@@ -25,8 +25,8 @@ def read_subsets(fold: Path) -> list[Row] | None:
     if not (fold / _FILE).exists() or not (fold / "validation" / "summary.json").exists():
         return None
     content = read_json(fold / _FILE)
-    return content["rows"] if content["validation"] == _validation_digest(fold) else None
+    return content["rows"] if content["validation"] == validation_digest(fold) else None
 
 
-def _validation_digest(fold: Path) -> str:
+def validation_digest(fold: Path) -> str:
     return hashlib.sha256((fold / "validation" / "summary.json").read_bytes()).hexdigest()

@@ -7,10 +7,11 @@ from typing import Any
 
 from nnunetv2.ensembling.ensemble import ensemble_crossvalidations
 
-from nnunet_mmmsca.files import atomic_folder
+from nnunet_mmmsca.files import atomic_folder, read_whole_json, write_json
 from nnunet_mmmsca.report import experiments
 from nnunet_mmmsca.report.compare import Extra, write_report
 from nnunet_mmmsca.report.comparison import Comparison, gather
+from nnunet_mmmsca.scoring.subsets import validation_digest
 from nnunet_mmmsca.study import grid, prepare
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
@@ -61,10 +62,15 @@ def _compare(workspace: Workspace, models: list[Path], folds: list[int], options
 
 
 def _ensemble(workspace: Workspace, models: list[Path], folds: list[int]) -> Path:
-    """nnU-Net's mean of the models' probabilities. It is made anew each time, because a fold may have been redone."""
+    """nnU-Net's mean of the models' probabilities. It is made anew if a fold has been validated again."""
     names = "___".join(model.name for model in models)
     folder = workspace.results / "ensembles" / f"ensemble___{names}___{'_'.join(map(str, folds))}"[:255]
+    made_from = [validation_digest(model / f"fold_{fold}") for model in models for fold in folds]
+    if read_whole_json(folder / "made_from.json") == made_from:
+        return folder
+    (folder / "made_from.json").unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     with atomic_folder(folder) as staged, workspace.quietly():
         ensemble_crossvalidations(list(map(str, models)), str(staged), folds, prepare.processes())
+        write_json(staged / "made_from.json", made_from)
     return folder
