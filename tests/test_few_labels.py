@@ -1,15 +1,18 @@
 """Label fractions, pre-training and adapting."""
 
 import json
+import os
 import re
 import shutil
+import signal
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from downloads import reorient
-from helpers import DATASET, FOLDERS, brief, rewrite, rows_of, run, snapshot, voxels
+from helpers import DATASET, FOLDERS, brief, rewrite, rows_of, run, snapshot, start, voxels
 from hypothesis import given
 from hypothesis import strategies as st
 from preprocessed import CONFIGURATIONS
@@ -153,6 +156,21 @@ def test_bad_cases_are_named_before_any_adapting(mmsca, finished_study, tmp_path
         mask.unlink()
     assert "no case with a mask" in mmsca(*arguments, fails=True)
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_an_adaptation_that_was_killed_continues_but_not_with_other_cases(mmsca, finished_study, tmp_path):
+    model = next((finished_study / "nnUNet_results" / DATASET).glob("MMSCATrainer*"))
+    few, adapted = new_site(tmp_path / "few", (100,)), tmp_path / "adapted"
+    arguments = ("-m", model, "-o", adapted, "--epochs", 2, "-device", "cpu")
+    with start("mmsca", "adapt", few, *arguments) as process:
+        while not list(tmp_path.glob("adapted.unfinished/nnUNet_results/*/*/fold_0/checkpoint_best.pth")):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert "other cases or settings" in mmsca("adapt", new_site(tmp_path / "other", (101,)), *arguments, fails=True)
+    mmsca("adapt", few, *arguments)
+    assert sum("Epoch 0" in log.read_text() for log in adapted.glob("fold_0/training_log*")) == 1
+    assert (adapted / "fold_0/checkpoint_final.pth").exists()
 
 
 def test_the_benchmark_of_adapting_scores_only_unseen_patients(mmsca, study, tmp_path):

@@ -84,7 +84,8 @@ def _write_inputs(segmenter: Segmenter, source: Path, root: Path, counts: Sequen
         found = segmenter.find(sources)
         raise_if_any(list(found.problems.values()))
         for number, case in zip(range(max(counts)), itertools.cycle(found.cases), strict=False):
-            scan = read_scan(case)
+            if len(scan := read_scan(case)) < len(segmenter.channels):
+                raise MMSCAError(f"{case.name} lacks a sequence, and {PEER} needs a file for each.")
             for count, (channel, volume) in itertools.product(counts, enumerate(scan.values())):
                 if number < count:
                     (folder := root / f"scans {count}").mkdir(exist_ok=True)

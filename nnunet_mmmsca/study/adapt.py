@@ -99,7 +99,9 @@ def _trainer(model: Model) -> str:
     """nnU-Net's own network goes on our engine."""
     if issubclass(model.trainer, MMSCATrainer_paper):
         raise MMSCAError("The paper's recipe fits its equalisation and class weights anew, and cannot be adapted.")
-    if name := model.trainer.__name__ if issubclass(model.trainer, EngineTrainer) else same_network(model.trainer):
+    if issubclass(model.trainer, EngineTrainer):
+        return model.trainer.__name__
+    if name := same_network(model.trainer):
         return name
     raise MMSCAError(f"Only our networks and nnU-Net's own can be adapted, not that of {model.trainer.__name__}.")
 

@@ -20,7 +20,7 @@ from nnunet_mmmsca.training.preprocessing import Preprocessing
 
 _PLANS, _CASES = "nnUNetPlans", "cases"
 _OF_THE_DATASET = ("inherits_from", "next_stage", "label_fraction", "pretrained", "set_aside", "patience")
-_MOST_AT_ONCE = 4  # Preprocessing a full-size case takes about 1 GB.
+_MOST_AT_ONCE = 4  # Each holds several float copies of a case.
 
 
 def scratch_for(output: Path) -> Path:

@@ -42,11 +42,8 @@ class Pretrainer(EngineTrainer):
         enable_deep_supervision: bool = True,
     ) -> nn.Module:
         configuration = configuration_manager.configuration
-        plan, build = (
-            UNetPlan.from_architecture(configuration["architecture"]),
-            find_trainer(configuration["pretrains"]),
-        )
-        unet = build.build_network_architecture(
+        plan = UNetPlan.from_architecture(configuration["architecture"])
+        unet = find_trainer(configuration["pretrains"]).build_network_architecture(
             plans_manager, configuration_manager, num_input_channels, num_input_channels, False
         )
         return PretextNetwork(unet, conv=plan.style.conv_op, widths=plan.widths)
