@@ -26,6 +26,15 @@ READERS = {
 pytestmark = pytest.mark.kill
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _on_one_core():
+    """The runs then go one after the other, so that a late kill finds one of them finished."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % len(cores)]])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @pytest.fixture(scope="module")
 def seconds(tmp_path_factory):
     """What a whole study takes here, beside as many others as will run."""
