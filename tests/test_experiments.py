@@ -86,6 +86,7 @@ def test_a_test_set_leaves_out_and_counts_the_patients_of_the_training(mmsca, st
     assert before.items() <= snapshot(study / "nnUNet_results").items()
 
 
+@pytest.mark.slow
 def test_the_papers_split_trains_one_fold_and_scores_the_held_out_patients(mmsca, tmp_path):
     write_phantoms(tmp_path / "in", count=10)
     flags = ("--splits", "paper", "--preset", "tiny", "--epochs", 1, "-tr", "MMSCATrainer_paper", "-device", "cpu")

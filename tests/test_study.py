@@ -58,6 +58,7 @@ def test_an_ensemble_is_made_again_only_after_a_fold_has_changed(mmsca, study, d
     assert not snapshot(ensembles).items() & before.items()
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_continues_with_nnunets_own_trainer_and_the_residual_planner(study):
     arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 3, "-pl", "nnUNetPlannerResEncM")
     arguments += ("-tr", "nnUNetTrainer", "MMSCATrainer")
