@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import nibabel
 import numpy as np
@@ -232,10 +233,14 @@ def test_a_terminated_conversion_leaves_nothing(tmp_path):
     (case / f"{CASE}_t2.nii.gz").unlink()
     os.mkfifo(case / f"{CASE}_t2.nii.gz")
     with start("mmsca", "convert", case, "-d", 1, root=tmp_path) as process:
-        with (case / f"{CASE}_t2.nii.gz").open("wb"):  # Opens once the conversion is reading it.
-            assert list((tmp_path / "nnUNet_raw").iterdir())
-            process.terminate()
-        assert process.wait() == 143
+        while not list(tmp_path.glob("nnUNet_raw/*/*/labelsTr")):  # It cannot get past the pipe.
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.terminate()
+        while process.poll() is None:  # Lets go of a thread that waits to read.
+            time.sleep(0.2)
+            os.close(os.open(case / f"{CASE}_t2.nii.gz", os.O_RDWR))
+        assert process.returncode == 143
     assert not list((tmp_path / "nnUNet_raw").iterdir())
 
 
