@@ -62,12 +62,16 @@ def _models(comparison: Comparison) -> pd.DataFrame:
     """Empty unless one of them had fewer labels or was pre-trained."""
     kinds = {model.name: _BUDGET.sub("", model.folder.name) for model in comparison.models}
     trainers = Counter(kind.partition("__")[0] for kind in set(kinds.values()))
-    alone = {trainer for trainer, count in trainers.items() if count == 1}
-    label_of = {name: next(iter(alone & {kind.partition("__")[0]}), kind) for name, kind in kinds.items()}
+
+    def label(kind: str) -> str:
+        """The trainer's name, unless it has several configurations."""
+        trainer = kind.partition("__")[0]
+        return trainer if trainers[trainer] == 1 else kind
+
     models = pd.DataFrame(
         {
             "name": model.name,
-            "trainer": label_of[model.name],
+            "trainer": label(kinds[model.name]),
             "share": model.label_fraction,
             "pretrained": bool(model.setting("pretrained")),
         }

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -62,7 +63,7 @@ class Model:
         """What the folds really ran, which the plans do not say for trainers that ignore them."""
         return {Schedule(**{key: int(record[key]) for key in vars(Schedule())}) for record in self.records(folds)}
 
-    @property
+    @cached_property
     def label_fraction(self) -> float:
         """What the folds really had. Other people's trainers ignore the share in the plans."""
         return float(next((each.get("_label_fraction", 1) for each in self.records(list(self.folds))), 1))

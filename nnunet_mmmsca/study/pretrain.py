@@ -93,7 +93,7 @@ def _never_scored(sources: Sequence[Source], planned: Preprocessing, *, allowed:
     if not nnUNet_raw.get() or not (raw := Path(nnUNet_raw, planned.plans.dataset_name)).is_dir():
         raise MMSCAError(f"nnUNet_raw must hold {planned.plans.dataset_name}, so that its patients can be left out.")
     matches = match_patients(found.cases, sources, dataset=raw, channels=planned.channels)
-    scored = [name for name, match in matches.items() if match.in_dataset - allowed]
+    scored = {name for name, match in matches.items() if match.in_dataset - allowed}
     if len(scored) == len(found.cases):
         raise MMSCAError(
             f"{raw.name} scores the patient of every case in the sources, so pre-training must not see them. "
@@ -101,4 +101,4 @@ def _never_scored(sources: Sequence[Source], planned: Preprocessing, *, allowed:
         )
     if scored:
         log.warning("Leaving out %d cases whose patients %s scores: %s.", len(scored), raw.name, listed(scored))
-    return [case for case in found.cases if not matches[case.name].in_dataset - allowed]
+    return [case for case in found.cases if case.name not in scored]

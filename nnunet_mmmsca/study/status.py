@@ -39,7 +39,11 @@ def read_status(folder: Path) -> list[RunStatus]:
         failed = [run.log for run in read_status(Path("study")) if run.state == "failed"]
     """
     workspace = _open(folder)
-    states, jobs, claimed = read_states(workspace), live_jobs(workspace), workspace.is_claimed
+    return _read_runs(workspace, live_jobs(workspace))
+
+
+def _read_runs(workspace: Workspace, jobs: dict[str, str]) -> list[RunStatus]:
+    states, claimed = read_states(workspace), workspace.is_claimed
     begun = [fold for fold in workspace.results.glob("*__*__*/fold_*") if not fold.is_symlink()]
     result = []
     for name in sorted(states.keys() | {f"{fold.parent.name}__{fold.name}" for fold in begun}):
@@ -51,7 +55,9 @@ def read_status(folder: Path) -> list[RunStatus]:
 
 
 def describe_status(folder: Path) -> str:
-    runs, workspace = read_status(folder), _open(folder)
+    workspace = _open(folder)
+    jobs = live_jobs(workspace)
+    runs = _read_runs(workspace, jobs)
     rows = [
         [
             run.model,
@@ -71,7 +77,7 @@ def describe_status(folder: Path) -> str:
     lines += [
         f"Job {r.job} ended before its run did. Its log is {r.log}" for r in runs if r.state == "stopped" and r.job
     ]
-    return "\n".join([*lines, *_other_steps(workspace)])
+    return "\n".join([*lines, *_other_steps(workspace, jobs)])
 
 
 def in_words(seconds: float) -> str:
@@ -117,8 +123,8 @@ def _status(workspace: Workspace, name: str, fold: Path, state: State) -> RunSta
     )
 
 
-def _other_steps(workspace: Workspace) -> list[str]:
-    jobs, lines = live_jobs(workspace), []
+def _other_steps(workspace: Workspace, jobs: dict[str, str]) -> list[str]:
+    lines = []
     for job, step in recorded_jobs(workspace).items():
         if "__fold_" not in step:
             log = workspace.job_log(job)
