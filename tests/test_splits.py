@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from nnunetv2.utilities.crossval_split import generate_crossval_split
 
 from nnunet_mmmsca.brats.editions import patient_of
+from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.phantoms import write_phantom
+from nnunet_mmmsca.brats.records import was_made_from
+from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.brats.splits import PAPER_SHARES, draw, join, make_splits
 
 SMALL = (20, 20, 14)
@@ -128,3 +131,34 @@ def test_a_users_own_folds_are_kept_and_their_leaks_named(convert, tmp_path):
     assert "BraTS-GLI-00009-000" in convert(tmp_path / "in", "--splits", file, fails=True)
     file.write_text(json.dumps({"train": names}))
     assert "not like nnU-Net's" in convert(tmp_path / "in", "--splits", file, fails=True)
+
+
+@pytest.mark.parametrize("column", ["patient", "participant_id", "Patient No."])
+def test_a_dataset_is_stale_once_its_sources_join_patients_or_a_skipped_case_is_mended(convert, tmp_path, column):
+    folders, suffixes = write(tmp_path, [f"BraTS2021_{n}" for n in range(4)]), ("t1", "t1ce", "t2", "flair", "seg")
+    rows = [[f.name, *(f"{f.name}/{f.name}_{s}.nii.gz" for s in suffixes), f"P{i // 2}"] for i, f in enumerate(folders)]
+
+    def table(last):
+        (file := tmp_path / "cases.csv").write_text("\n".join(map(",".join, [["case", *suffixes, last], *rows])))
+        return file
+
+    sound = (spoilt := tmp_path / rows[3][1]).read_bytes()
+    spoilt.write_bytes(b"")
+    dataset = convert(table("who"), "--skip-bad")
+    assert "not using ['who']" in convert.log
+
+    def current(last):
+        return was_made_from(dataset, [read_source(table(last))], ConversionOptions(skip_bad=True))
+
+    assert current("who") and not current(column)
+    spoilt.write_bytes(sound)
+    assert not current("who")
+
+
+def test_a_dataset_that_records_only_editions_grades_and_digests_is_still_current(convert, tmp_path):
+    write(tmp_path / "in", ["BraTS-GLI-00001-000", "BraTS-GLI-00001-001"])
+    ((dataset := convert(tmp_path / "in")) / "conversion.json").unlink()
+    recorded = read(dataset, "sources.json")
+    older = {name: {key: entry[key] for key in ("edition", "grade", "sha256")} for name, entry in recorded.items()}
+    (dataset / "sources.json").write_text(json.dumps(older))
+    assert was_made_from(dataset, [read_source(tmp_path / "in")], ConversionOptions())

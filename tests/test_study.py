@@ -1,8 +1,11 @@
 import json
 import os
+import shutil
 import signal
 import time
 
+import blosc2
+import numpy as np
 import pandas as pd
 import pytest
 from filelock import FileLock
@@ -35,6 +38,17 @@ def test_our_dice_is_nnunets(finished_study):
     assert list(cases["dice"]) == pytest.approx(
         [case["metrics"]["(2, 3)"]["Dice"] for case in summary["metric_per_case"]]
     )
+
+
+@pytest.mark.slow
+def test_the_plans_and_preprocessed_data_are_those_of_nnunets_own_command(finished_study, tmp_path):
+    shutil.copytree(finished_study / "nnUNet_raw", tmp_path / "nnUNet_raw")
+    run("nnUNetv2_plan_and_preprocess", "-d", 1, "-c", "3d_fullres", "-np", 1, "-npfp", 1, root=tmp_path)
+    stock, ours = (root / "nnUNet_preprocessed" / DATASET for root in (tmp_path, finished_study))
+    planned = [json.loads((each / "nnUNetPlans.json").read_text())["configurations"] for each in (stock, ours)]
+    assert planned[0].items() <= planned[1].items()
+    assert len(files := list(stock.glob("*/*.b2nd"))) == 30
+    assert all(np.array_equal(blosc2.open(f)[:], blosc2.open(ours / f.relative_to(stock))[:]) for f in files)
 
 
 def test_a_rerun_of_a_moved_study_redoes_only_what_is_missing(study, demo_arguments):

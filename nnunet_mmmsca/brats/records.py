@@ -1,17 +1,21 @@
 """What a converted dataset records of its origin."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nnunet_mmmsca.brats.cases import Case, Found
+from nnunet_mmmsca.brats.cases import Case, find_labelled
 from nnunet_mmmsca.brats.editions import official_name
+from nnunet_mmmsca.brats.identity import find_aliases, group_by_patient
 from nnunet_mmmsca.brats.options import ConversionOptions
+from nnunet_mmmsca.brats.scans import read_labelled
+from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.brats.splits import read_splits
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
-from nnunet_mmmsca.parallel import map_cases
+from nnunet_mmmsca.parallel import map_cases, try_cases
 
 SOURCES_FILE = "sources.json"  # The edition, grade, patient and digest of each case.
 CONVERSION_FILE = "conversion.json"  # The settings, and the cases that were left out.
@@ -47,12 +51,19 @@ def read_conversion(dataset: Path) -> dict[str, Any]:
     return read_json(file) if file.exists() else {"settings": {}, "skipped": {}, "copies": {}}
 
 
-def was_made_from(dataset: Path, found: Found, options: ConversionOptions) -> bool:
-    """Whether the dataset came from exactly these files and settings, wherever the files lie now."""
-    recorded = {official_name(name): entry["sha256"] for name, entry in read_json(dataset / SOURCES_FILE).items()}
-    conversion = read_conversion(dataset)
+def was_made_from(dataset: Path, sources: Sequence[Source], options: ConversionOptions) -> bool:
+    """Whether the dataset came from exactly these files, patients and settings, wherever the files lie now."""
+    recorded = {official_name(name): entry for name, entry in read_json(dataset / SOURCES_FILE).items()}
+    conversion, found = read_conversion(dataset), find_labelled(sources, options).for_training().cases
     left_out = conversion["skipped"].keys() | conversion["copies"].keys()
-    cases = [case for case in found.for_training().cases if case.name not in left_out]
-    if conversion["settings"] != settings_of(options) or recorded.keys() != {case.name for case in cases}:
+    cases = {case.name: case for case in found if case.name not in left_out}
+    if conversion["settings"] != settings_of(options) or recorded.keys() != cases.keys():
         return False
-    return map_cases(files_digest, cases, title="Checking") == [recorded[case.name] for case in cases]
+    patients = group_by_patient(cases, {}, find_aliases(sources))
+    if any(len({recorded[name].get("patient") for name in names}) > 1 for names in patients):  # Older ones record none.
+        return False
+    skipped = [case for case in found if case.name in conversion["skipped"]]
+    if any(mended is True for mended in try_cases(lambda case: bool(read_labelled(case)), skipped, title="Checking")):
+        return False
+    digests = map_cases(files_digest, list(cases.values()), title="Checking")
+    return digests == [recorded[name]["sha256"] for name in cases]

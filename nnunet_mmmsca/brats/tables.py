@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,10 @@ from nnunet_mmmsca.brats.layouts import Group
 from nnunet_mmmsca.brats.names import is_case_name, role_of_collection
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 
+log = logging.getLogger(__name__)
+
 MAX_TABLE_BYTES = 2**25
-_KEYS = {"case": r"(case|subject|scan|name)?(id)?", "patient": r"patient(id)?"}
+_KEYS = {"case": r"(case|subject|scan|name)?(id)?", "patient": r"(patient|participant)(id|no|nr|number)?"}
 _NO_VALUE = ("", "NA", "N/A", "NAN", "NULL", "NONE", "-")
 
 
@@ -71,6 +74,8 @@ def _below_header(file: Path) -> tuple[tuple[dict[str, int], int], list[tuple[in
             if columns.keys() & _KEYS.keys() and columns.keys() & set(CHANNELS):
                 if len(columns) < sum(_column(cell) is not None for cell in row):
                     raise MMSCAError(f"{file}, line {line}: two of the columns {row} mean the same.")
+                if "patient" not in columns and (unused := [cell for cell in row if cell and not _column(cell)]):
+                    log.warning("%s: not using %s. If one of them names the patient, call it patient.", file, unused)
                 return (columns, len(row)), rows[index + 1 :]
     raise MMSCAError(f"{file} has no header like case,t1,t1ce,t2,flair,seg. It must be saved as CSV UTF-8.")
 

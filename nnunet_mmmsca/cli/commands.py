@@ -8,6 +8,7 @@ from typing import Any
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.startup import importing
 from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import PAPER_GRID, StudyOptions
 from nnunet_mmmsca.study.variants import Variant
@@ -28,7 +29,8 @@ def study(arguments: Namespace) -> None:
         raise MMSCAError(f"--{next(iter(asked))} goes with --slurm.")
     cluster = Cluster(**asked)
 
-    from nnunet_mmmsca.study.study import demo_source, run_study, submit_study
+    with importing():
+        from nnunet_mmmsca.study.study import demo_source, run_study, submit_study
 
     study = (arguments.sources or [demo_source(arguments.output)], arguments.output, options)
     print(submit_study(*study, cluster) if arguments.slurm else run_study(*study))
@@ -41,7 +43,8 @@ def status(arguments: Namespace) -> None:
 
 
 def convert(arguments: Namespace) -> None:
-    from nnunet_mmmsca.brats.convert import convert
+    with importing():
+        from nnunet_mmmsca.brats.convert import convert
 
     options = _filled(ConversionOptions, arguments)
     print(
@@ -52,20 +55,23 @@ def convert(arguments: Namespace) -> None:
 def configure(arguments: Namespace) -> None:
     variant = Variant(_filled(Settings, arguments), arguments.seed, arguments.label_fraction)
 
-    from nnunet_mmmsca.study.configure import configure
+    with importing():
+        from nnunet_mmmsca.study.configure import configure
 
     rest = {name: getattr(arguments, name) for name in ("plans", "configuration", "preset", "epochs")}
     print(configure(arguments.dataset_id, variant, **rest))
 
 
 def pretrain(arguments: Namespace) -> None:
-    from nnunet_mmmsca.study.pretrain import pretrain
+    with importing():
+        from nnunet_mmmsca.study.pretrain import pretrain
 
     print(pretrain(**_options(arguments)))
 
 
 def adapt(arguments: Namespace) -> None:
-    from nnunet_mmmsca.study.adapt import adapt
+    with importing():
+        from nnunet_mmmsca.study.adapt import adapt
 
     print(adapt(**_options(arguments)))
 
@@ -79,8 +85,9 @@ def predict(arguments: Namespace) -> None:
     if missing := [path for path in (*arguments.sources, *sequences.values()) if not path.exists()]:
         raise MMSCAError(f"{missing[0]} does not exist.")
 
-    from nnunet_mmmsca import Segmenter
-    from nnunet_mmmsca.inference.predict import predict
+    with importing():
+        from nnunet_mmmsca import Segmenter
+        from nnunet_mmmsca.inference.predict import predict
 
     settings = ("folds", "checkpoint", "device", "mirror", "tiles", "postprocess")
     segmenter = Segmenter(arguments.models, **{name: getattr(arguments, name) for name in settings})
@@ -92,20 +99,23 @@ def predict(arguments: Namespace) -> None:
 
 
 def postprocess(arguments: Namespace) -> None:
-    from nnunet_mmmsca.report.postprocess import learn_thresholds
+    with importing():
+        from nnunet_mmmsca.report.postprocess import learn_thresholds
 
     for model in arguments.models:
         print(model, learn_thresholds(model, reference=arguments.reference), sep="\n")
 
 
 def evaluate(arguments: Namespace) -> None:
-    from nnunet_mmmsca.scoring.evaluate import evaluate, summarise
+    with importing():
+        from nnunet_mmmsca.scoring.evaluate import evaluate, summarise
 
     print(summarise(evaluate(**_options(arguments))), arguments.output, sep="\n")
 
 
 def compare(arguments: Namespace) -> None:
-    from nnunet_mmmsca.report.compare import compare
+    with importing():
+        from nnunet_mmmsca.report.compare import compare
 
     print(
         compare(
@@ -124,9 +134,10 @@ def bench(arguments: Namespace) -> None:
 
 
 def doctor(arguments: Namespace) -> None:
-    from nnunet_mmmsca.cli.doctor import diagnose
+    with importing():
+        from nnunet_mmmsca.cli.doctor import diagnose
 
-    diagnosis = diagnose()
+        diagnosis = diagnose()
     print("\n".join(f"{subject:<21}{fact}" for subject, fact in diagnosis.facts.items()), flush=True)
     raise_if_any(diagnosis.problems)
     print("No problems found.")

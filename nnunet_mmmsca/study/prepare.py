@@ -10,9 +10,9 @@ from typing import Any
 
 import nnunetv2
 from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
+from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
 from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
 
-from nnunet_mmmsca.brats.cases import find_labelled
 from nnunet_mmmsca.brats.convert import write_dataset
 from nnunet_mmmsca.brats.records import was_made_from
 from nnunet_mmmsca.brats.sources import Source
@@ -27,6 +27,7 @@ from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, Workspace, variab
 log = logging.getLogger(__name__)
 
 MOST_PROCESSES = 8
+INTENSITY_SAMPLES = 10**6
 _STEPS = ("spacing", "preprocessor", "normalization", "use_mask", "resampling_fn_data", "resampling_fn_seg")
 
 
@@ -42,10 +43,10 @@ def convert_once(workspace: Workspace, sources: Sequence[Source], options: Study
     conversion = options.conversion
     if workspace.raw.exists():
         has_regions = "regions_class_order" in read_json(workspace.raw / "dataset.json")
-        found = find_labelled(sources, conversion)
-        if has_regions != (options.labels == "regions") or not was_made_from(workspace.raw, found, conversion):
+        if has_regions != (options.labels == "regions") or not was_made_from(workspace.raw, sources, conversion):
             raise MMSCAError(
-                f"{workspace.root} holds a study of other cases or labels, or with other splits. Choose another folder."
+                f"{workspace.root} holds a study of other cases or labels, or with other patients or splits. "
+                "Choose another folder."
             )
         return
     if workspace.preprocessed.exists() or workspace.results.exists():
@@ -82,14 +83,19 @@ def _plan(workspace: Workspace, planner: str) -> str:
         (staged := Path(scratch, DATASET)).mkdir()
         for known in workspace.preprocessed.glob("dataset_fingerprint.json"):
             shutil.copy(known, staged)
-        nnunet.extract_fingerprint_dataset(
-            DATASET_ID, num_processes=processes(), clean=False, verbose=False, show_progress_bar=_on_terminal()
-        )
+        _extract_fingerprint()
         _, identifier = nnunet.plan_experiment_dataset(DATASET_ID, find_planner(planner))
         for file in staged.iterdir():
             if not (workspace.preprocessed / file.name).exists():
                 file.replace(workspace.preprocessed / file.name)
     return f"{identifier}.json"
+
+
+def _extract_fingerprint() -> None:
+    """nnU-Net would sort 10⁸ intensities of each sequence, in 5 GiB, for statistics that only CT is normalised with."""
+    extractor = DatasetFingerprintExtractor(DATASET_ID, processes())
+    extractor.num_foreground_voxels_for_intensitystats, extractor.show_progress_bar = INTENSITY_SAMPLES, _on_terminal()
+    extractor.run()
 
 
 def is_preprocessed(workspace: Workspace, experiment: Experiment) -> bool:

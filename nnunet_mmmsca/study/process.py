@@ -41,7 +41,7 @@ class Worker:
         self._record("running")
         threads = slot.cores if slot.device == "cpu" else 1
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "nnunet_mmmsca.study.worker", slot.device, str(threads), run.name],
+            [sys.executable, "-u", "-m", "nnunet_mmmsca.study", slot.device, str(threads), run.name],
             env=slot.environment | {"PYTHONIOENCODING": "utf-8"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

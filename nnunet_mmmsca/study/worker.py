@@ -4,11 +4,6 @@ These are the steps of `nnUNetv2_train --c`, with two differences: any trainer, 
 schedule in the plans, and a CPU run keeps to its share of the cores.
 """
 
-import os
-import pickle
-import signal
-import sys
-import threading
 from typing import Any
 
 import torch
@@ -82,15 +77,3 @@ def _train_and_validate(run: Run, trainer: Any) -> None:
     if run.needs_validation:
         (run.folder / "validation" / "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.
         trainer.perform_actual_validation(run.save_probabilities)
-
-
-def _stop_with_the_study() -> None:
-    """Its end of the pipe closes however it ends."""
-    os.read(sys.stdin.fileno(), 1)
-    signal.raise_signal(signal.SIGTERM)
-
-
-if __name__ == "__main__":
-    given = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_stop_with_the_study, daemon=True).start()
-    finish(given, device=sys.argv[1], threads=int(sys.argv[2]))

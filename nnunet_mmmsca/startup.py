@@ -1,0 +1,19 @@
+"""Starting a process of our own quickly."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """torch and nnU-Net make many lasting objects, which Python would search for garbage over and over, and at exit."""
+    gc.disable()
+    modules = len(sys.modules)
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        gc.enable()

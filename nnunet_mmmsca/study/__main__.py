@@ -1,0 +1,24 @@
+"""A worker's process. Those that nnU-Net spawns from it import any main module again, except one of this name."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+
+from nnunet_mmmsca.startup import importing
+
+
+def _stop_with_the_study() -> None:
+    """Its end of the pipe closes however it ends."""
+    os.read(sys.stdin.fileno(), 1)
+    signal.raise_signal(signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    with importing():
+        from nnunet_mmmsca.study.worker import finish
+
+    given = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_stop_with_the_study, daemon=True).start()
+    finish(given, device=sys.argv[1], threads=int(sys.argv[2]))
