@@ -83,7 +83,7 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions) -> Foun
             images, stack = _images(group, labelling.edition, CHANNELS, None, neighbours)
             if not group.masks:
                 raise _missing(group, labelling.edition, [MASK])
-            mask, scheme = group.only(group.mask_role), labelling.scheme
+            scheme = labelling.scheme_of(mask := group.only(group.mask_role))
             patient = group.patient or described_patient(mask.parent, group.name)
             known = scheme and scheme.is_only_brats and not scheme.ignored
             case = Case(group.name, images, labelling.edition, stack, mask, scheme, patient, options.allow_missing)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nnunet_mmmsca.brats.editions import DECATHLON, GLIOMA, POST_TREATMENT, Edition, edition_of, require_edition
 from nnunet_mmmsca.brats.layouts import Group
+from nnunet_mmmsca.brats.marks import checksum, read_mark
 from nnunet_mmmsca.brats.names import MASK
 from nnunet_mmmsca.brats.schemes import Scheme, dataset_folder, folder_scheme, mapped_scheme
 from nnunet_mmmsca.brats.volumes import Volume
@@ -21,6 +22,21 @@ class Labelling:
 
     edition: Edition | None
     scheme: Scheme | None
+    by_flag: bool = False
+
+    def scheme_of(self, mask: Path) -> Scheme | None:
+        """A mask from `mmsca predict` has the labels that its header names, wherever it has been put."""
+        if self.by_flag or not (mark := read_mark(mask)):
+            return self.scheme
+        own = Scheme.of_edition(mark.edition)
+        if self.scheme and own.labels.items() <= self.scheme.labels.items():
+            return self.scheme
+        if self.scheme and checksum(Volume.read(mask).voxels) != mark.checksum:  # It may have been renumbered.
+            raise MMSCAError(
+                f"{mask} was predicted in the labels of {own.name} and edited since, and {self.scheme.name} has "
+                "others. Give such cases as a source of their own, with --edition or --label-map."
+            )
+        return own
 
 
 def label_groups(groups: list[Group], *, edition: str | None = None, label_map: str | None = None) -> list[Labelling]:
@@ -28,7 +44,7 @@ def label_groups(groups: list[Group], *, edition: str | None = None, label_map: 
     if edition or label_map:
         chosen = require_edition(edition) if edition else None
         scheme = mapped_scheme(label_map) if label_map else Scheme.of_edition(require_edition(str(edition)))
-        return [Labelling(chosen or edition_of(group.name), scheme) for group in groups]
+        return [Labelling(chosen or edition_of(group.name), scheme, by_flag=True) for group in groups]
     post_treatment = _is_post_treatment([group for group in groups if edition_of(group.name) is GLIOMA])
     bare: dict[Path, dict[str, Path]] = defaultdict(dict)
     for group in groups:
