@@ -159,13 +159,23 @@ def test_a_write_that_fails_stops_the_run_and_keeps_the_last_checkpoint(make_tra
 
 
 def test_an_extended_run_resumes_from_its_extension(make_trainer):
-    make_trainer(MMSCATrainer, num_epochs=1).run_training()
+    (first := make_trainer(MMSCATrainer, num_epochs=1)).run_training()
+    (stale := Path(first.output_folder, "validation/case.npz")).parent.mkdir()
+    stale.touch()
     extended = after_steps(make_trainer(MMSCATrainer), 6, lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         resume(extended)
     again = make_trainer(MMSCATrainer)
     maybe_load_checkpoint(again, continue_training=True, validation_only=False)
-    assert again.current_epoch == 2
+    assert again.current_epoch == 2 and not stale.exists()
+
+
+def test_a_fold_that_the_splits_lack_is_refused_only_if_it_would_leak_a_patient(make_trainer):
+    trainer = make_trainer(StockTrainer, fold=7)
+    training, validation = trainer.do_split()
+    trainer.dataset_json["mmsca_patients"] = dict.fromkeys((training[0], validation[0]), "one")
+    with pytest.raises(MMSCAError, match="has no fold 7"):
+        trainer.do_split()
 
 
 def test_a_state_whose_loss_is_not_finite_never_replaces_a_good_one(make_trainer):

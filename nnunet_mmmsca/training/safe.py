@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
+from nnunet_mmmsca.brats.splits import leaks
 from nnunet_mmmsca.errors import DivergedError, MMSCAError
+from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.training.checkpoints import KEPT, random_state, restore_random_state, write_checkpoint
-from nnunet_mmmsca.training.patients import take_share
+from nnunet_mmmsca.training.patients import recorded_patient, take_share
 from nnunet_mmmsca.training.schedule import follow_planned_schedule, planned_label_fraction
 from nnunet_mmmsca.training.settings import Settings, no_settings_in
 from nnunet_mmmsca.training.stopping import StopRequest
@@ -68,6 +71,10 @@ class SafeTrainer(nnUNetTrainer):
 
     def do_split(self) -> tuple[list[str], list[str]]:
         training, validation = super().do_split()
+        splits = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
+        drawn = self.fold != "all" and self.fold >= len(read_json(splits))
+        if drawn and leaks([{"train": training, "val": validation}], partial(recorded_patient, self.dataset_json)):
+            raise MMSCAError(f"{splits} has no fold {self.fold}, and nnU-Net's random one has a patient on both sides.")
         if (share := self._label_fraction) < 1:
             with suppress(MMSCAError):  # The share rounds to all of them.
                 training, _ = take_share(training, self.dataset_json, share)
@@ -108,7 +115,9 @@ class SafeTrainer(nnUNetTrainer):
         if self.is_ddp:
             distributed.barrier()  # Every rank has loaded it.
         if not self.finished and self._writes_checkpoints and final.exists():
-            (final.parent / "validation" / "summary.json").unlink(missing_ok=True)
+            for stale in ("summary.json", "*.npz"):  # A validation without --npz would leave these beside new masks.
+                for file in (final.parent / "validation").glob(stale):
+                    file.unlink()
             final.replace(final.with_name("checkpoint_latest.pth"))
 
     @property
