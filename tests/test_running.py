@@ -12,11 +12,13 @@ import psutil
 import pytest
 from helpers import DATASET, brief, edit, rows_of, start
 
+from nnunet_mmmsca.study.cluster import record_jobs
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.planning import list_runs
 from nnunet_mmmsca.study.process import Slot
 from nnunet_mmmsca.study.runner import Runner, visible_gpus
+from nnunet_mmmsca.study.states import State, read_states, write_state
 from nnunet_mmmsca.study.status import read_status
 from nnunet_mmmsca.study.workspace import Workspace
 
@@ -111,6 +113,17 @@ def test_status_reads_a_study_that_recorded_no_states(mmsca, study):
     assert (stopped.state, stopped.epoch) == ("stopped", 1)
     assert f"Epoch time: {stopped.seconds_left:g}" in log.read_text()
     assert "not a study" in mmsca("status", study / "phantoms", fails=True)
+
+
+def test_status_still_shows_the_runs_while_slurm_does_not_answer(mmsca, study, tmp_path, monkeypatch):
+    (squeue := tmp_path / "squeue").write_text("#!/bin/sh\necho Unable to contact slurm controller >&2; exit 1")
+    squeue.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    name = next(iter(read_states(workspace := Workspace(study))))
+    write_state(workspace, name, State("running", 2, job="7"))
+    record_jobs(workspace, {"7": name})
+    assert "Runs: 1 unknown, 1 finished." in mmsca("status", study) and "Unable to contact" in mmsca.log
+    assert "Cannot tell whether" in mmsca("study", "--demo", "-o", study, fails=True)
 
 
 def test_a_process_that_nnunet_forks_ends_on_sigterm_whatever_handler_we_have(study):

@@ -7,7 +7,7 @@ from typing import Literal
 from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.study.workspace import Workspace
 
-Phase = Literal["waiting", "running", "stopped", "failed", "finished"]
+Phase = Literal["waiting", "running", "stopped", "failed", "finished", "unknown"]
 _ENDING = ".state.json"
 
 

@@ -1,5 +1,6 @@
 """`mmsca status`: how far each run of a study is. It reads only logs, so it needs no torch."""
 
+import logging
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -10,19 +11,22 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_whole_json
 from nnunet_mmmsca.study.cluster import live_jobs, recorded_jobs
 from nnunet_mmmsca.study.runs import is_validated
-from nnunet_mmmsca.study.states import State, log_of, read_states
+from nnunet_mmmsca.study.states import Phase, State, log_of, read_states
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.logs import read_epochs
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 
+log = logging.getLogger(__name__)
+
 RECENT_EPOCHS = 5
+UNKNOWN = "unknown"  # A job's state while Slurm does not answer.
 
 
 @dataclass(frozen=True)
 class RunStatus:
     model: str
     fold: str
-    state: str  # waiting, running, validating, stopped, failed or finished
+    state: str  # waiting, running, validating, stopped, failed, finished or unknown
     epoch: int  # The number that have ended.
     epochs: int
     dice: float | None  # nnU-Net's mean over the validation cases once there is one, and until then its pseudo Dice.
@@ -39,7 +43,15 @@ def read_status(folder: Path) -> list[RunStatus]:
         failed = [run.log for run in read_status(Path("study")) if run.state == "failed"]
     """
     workspace = _open(folder)
-    return _read_runs(workspace, live_jobs(workspace))
+    return _read_runs(workspace, _jobs(workspace))
+
+
+def _jobs(workspace: Workspace) -> dict[str, str]:
+    try:
+        return live_jobs(workspace)
+    except MMSCAError as error:
+        log.warning("%s", error)
+        return dict.fromkeys(recorded_jobs(workspace), UNKNOWN)
 
 
 def _read_runs(workspace: Workspace, jobs: dict[str, str]) -> list[RunStatus]:
@@ -56,7 +68,7 @@ def _read_runs(workspace: Workspace, jobs: dict[str, str]) -> list[RunStatus]:
 
 def describe_status(folder: Path) -> str:
     workspace = _open(folder)
-    jobs = live_jobs(workspace)
+    jobs = _jobs(workspace)
     runs = _read_runs(workspace, jobs)
     rows = [
         [
@@ -96,7 +108,8 @@ def _open(folder: Path) -> Workspace:
 def _settled(state: State | None, fold: Path, jobs: dict[str, str], *, claimed: bool) -> State:
     """A process that was killed could not record its end, and nnUNetv2_train records nothing."""
     if state and state.job in jobs and state.phase not in ("failed", "finished"):
-        return replace(state, phase="running" if jobs[state.job] == "RUNNING" else "waiting")
+        phases: dict[str, Phase] = {"RUNNING": "running", UNKNOWN: "unknown"}
+        return replace(state, phase=phases.get(jobs[state.job], "waiting"))
     if state and (state.phase == "failed" or (state.is_open and claimed and not state.job)):
         return state
     recorded = state.phase == "finished" and fold.exists() if state else (fold / SET_ASIDE_FILE).exists()
@@ -127,8 +140,8 @@ def _other_steps(workspace: Workspace, jobs: dict[str, str]) -> list[str]:
     lines = []
     for job, step in recorded_jobs(workspace).items():
         if "__fold_" not in step:
-            log = workspace.job_log(job)
-            lines.append(f"The {step} is job {job}: {jobs.get(job, 'ended').lower()}. Its log is {log}")
+            state = jobs.get(job, "ended").lower()
+            lines.append(f"The {step} is job {job}: {state}. Its log is {workspace.job_log(job)}")
     report = workspace.report / "report.html"
     return lines + [f"The latest report is {report}"] * report.exists()
 
