@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import architecture
+from helpers import architecture, edit, snapshot
 from results_folders import CASES, mask, save, write_model
 
 from nnunet_mmmsca.report.comparison import gather
@@ -180,3 +180,37 @@ def test_size_comes_from_the_plans_unless_they_name_other_code(tmp_path, change,
     (model / "plans.json").write_text(json.dumps(plans))
     size = gather([model], tmp_path / "report", reference=None, folds=None).sizes["nnUNetTrainer"]
     assert size == (pytest.approx((31.2e6, 965e9), rel=0.01) if counted else None)
+
+
+def test_a_cavity_has_a_column_but_no_part_in_the_mean(compare, tmp_path):
+    labels = {"background": 0, "edema": 1, "necrosis": 2, "enhancing tumor": 3, "resection cavity": 4}
+    models = [write_model(tmp_path, name, each, labels=labels) for name, each in (("A", mask()), ("B", WORSE))]
+    for case in CASES:  # Of an edition that has no cavity.
+        save(tmp_path / "download" / f"{case}_seg.nii.gz", np.array([0, 2, 1, 4], np.uint8)[mask()])
+    _, report = compare(*models, "--reference", tmp_path / "download")
+    assert "| B | 0.727 | 0.800 | 0.667 | 1.000 | 0.731 |" in report and "(WT, TC, ET) is −26.87 points" in report
+
+
+def test_patients_are_known_without_the_raw_dataset_and_skipped_cases_wherever_it_is(compare, tmp_path, monkeypatch):
+    model = write_model(tmp_path, "A")
+    edit(model / "dataset.json", lambda dataset: dataset.update(mmsca_patients=dict.fromkeys(CASES[:2], CASES[0])))
+    assert "4 scans of 3 patients" in compare(model)[1]
+    (raw := tmp_path / "elsewhere" / model.parent.name).mkdir(parents=True)
+    (raw / "sources.json").write_text("{}")
+    (raw / "conversion.json").write_text(json.dumps({"skipped": {"spoilt": "It is blank."}}))
+    monkeypatch.setenv("nnUNet_raw", str(raw.parent))
+    assert "skipped 1 bad cases: spoilt" in compare(model)[1]
+
+
+def test_a_model_that_ignored_its_share_of_the_labels_is_refused(compare, tmp_path):
+    model = write_model(tmp_path, "nnUNetTrainer")
+    edit(model / "plans.json", lambda plans: plans["configurations"]["3d_fullres"].update(label_fraction=0.1))
+    assert "trained on all the labels" in compare(model, fails=True)
+
+
+def test_scores_outlast_a_report_of_other_models(tmp_path):
+    first, second = write_model(tmp_path, "A"), write_model(tmp_path, "B", WORSE)
+    scores_of(first), scores_of(second)
+    before = snapshot(first.parent / "report")
+    scores_of(first, second)
+    assert before and snapshot(first.parent / "report") == before

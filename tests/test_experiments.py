@@ -1,6 +1,7 @@
 """The paper's experiments: sets of trainers, seeds, a grid and test sets."""
 
 import json
+import shutil
 
 import pandas as pd
 import pytest
@@ -84,6 +85,10 @@ def test_a_test_set_leaves_out_and_counts_the_patients_of_the_training(mmsca, st
     scores = pd.read_csv(study / "report/test.csv").query("region == 'WT'")
     assert set(scores["case"]) == {"BraTS-SSA-00001-000", "BraTS-SSA-00002-000"} and (scores["dice"] > 0.5).all()
     assert before.items() <= snapshot(study / "nnUNet_results").items()
+    write_phantom(tmp_path / "other", "BraTS-SSA-00001-000", seed=5)  # Under its name, now a scan that was seen.
+    shutil.copytree(tmp_path / "other", tmp_path / "new", dirs_exist_ok=True)
+    mmsca(*demo_arguments[:-1], "-o", study, "--test", tmp_path / "new", tmp_path / "old")
+    assert rows_of(study / "report", "Test sets")[-1][2:4] == ["1", "3"]
 
 
 @pytest.mark.slow

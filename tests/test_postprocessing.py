@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from results_folders import write_model
+from results_folders import save, write_model
 
 from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
 
@@ -54,3 +54,9 @@ def test_a_reports_gain_comes_only_from_the_other_folds(mmsca, tmp_path, other_f
         after
     ] * 2
     assert (model / "plans.json").read_text() == before
+
+
+def test_nothing_is_learnt_from_other_references(mmsca, tmp_path):
+    model = write_model(tmp_path, "nnUNetTrainer", tumour(), reference=tumour())
+    save(next(tmp_path.rglob("gt_segmentations/*")), tumour(enhancing=5))
+    assert "its ET has 5 voxels, not 0" in mmsca("postprocess", model, fails=True)

@@ -16,6 +16,7 @@ from nnunet_mmmsca import Segmenter
 from nnunet_mmmsca.brats.phantoms import write_phantom
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
+from nnunet_mmmsca.inference.predict import predict as predict_all
 
 CASE, OTHER, NEW = "BraTS2021_00100", "BraTS2021_00101", "BraTS-GLI-00100-000"
 TO_2021 = np.array([0, 2, 1, 4], np.uint8)
@@ -331,3 +332,43 @@ def test_a_model_that_cannot_serve_is_refused_with_the_reason(predict, model, ca
     assert "liver" in predict(case, fails=True)
     (model / "fold_0/checkpoint_final.pth").write_bytes(b"PK")
     assert "not a whole checkpoint" in predict(case, fails=True)
+
+
+def test_a_prediction_that_is_trained_on_keeps_its_tissues_or_is_refused(predict, convert, case):
+    dataset, written = convert(case), predict(case, "--edition", "2023") / f"{CASE}.nii.gz"
+    label, expected = dataset / f"labelsTr/{CASE}.nii.gz", np.array([0, 2, 1, 3])[voxels(written)]
+    shutil.copy(written, label)
+    assert (expected == 1).any() and np.array_equal(voxels(convert(dataset) / "labelsTr" / label.name), expected)
+    image = nibabel.load(written)
+    nibabel.save(nibabel.Nifti1Image(expected.astype(np.uint8), image.affine, image.header), label)
+    assert "edited since" in convert(dataset, fails=True)
+    again = convert(dataset, "--label-map", "1=oedema,2=necrosis,3=enhancing")
+    assert np.array_equal(voxels(again / "labelsTr" / label.name), expected)
+
+
+def test_asking_for_another_extra_keeps_the_earlier_ones(predict, case):
+    before = snapshot(predict(case, "--save_probabilities") / "probabilities")
+    out = predict(case, "--overlay")
+    assert before and snapshot(out / "probabilities") == before and (out / f"overlays/{CASE}.png").exists()
+
+
+def test_the_table_follows_earlier_masks_that_change(predict, case):
+    other = write_phantom(case.parent, OTHER, seed=101)
+    together = (predict(case.parent) / "volumes.csv").read_text()
+    assert [(predict(case) / "volumes.csv").read_text() for _ in range(2)] == [together] * 2
+    rewrite(predict(other) / f"{OTHER}.nii.gz", np.zeros_like)
+    assert pd.read_csv(predict(case) / "volumes.csv")["case"].tolist() == [CASE]
+
+
+def test_a_case_that_does_not_fit_the_device_stops_no_other(model, case, tmp_path):
+    write_phantom(case.parent, OTHER, seed=101)
+    segmenter = Segmenter(model, mirror=False, device="cpu")
+
+    def once(*_):
+        hook.remove()
+        raise torch.OutOfMemoryError
+
+    hook = segmenter.models[0].networks[0].register_forward_pre_hook(once)
+    with pytest.raises(MMSCAError, match=f"{CASE}.* ran out of memory.*--tiles"):
+        predict_all(segmenter, [case.parent], tmp_path / "out")
+    assert pd.read_csv(tmp_path / "out/volumes.csv")["case"].tolist() == [OTHER]

@@ -10,6 +10,7 @@ from nnunet_mmmsca.brats.cases import Found
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.brats.masks import find_masks
 from nnunet_mmmsca.brats.sources import read_source
+from nnunet_mmmsca.cache import Cache
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, listed
 from nnunet_mmmsca.evaluation.paired import paired_difference
@@ -21,7 +22,6 @@ from nnunet_mmmsca.report.comparison import pair_up
 from nnunet_mmmsca.report.models import Model, read_models, shared_folds
 from nnunet_mmmsca.report.references import describe_cases, find_references
 from nnunet_mmmsca.report.summary import points
-from nnunet_mmmsca.scoring.cache import Cache
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
 
 

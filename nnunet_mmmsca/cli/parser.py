@@ -213,7 +213,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="gets CASE.nii.gz and volumes.csv")
     add("-chk", dest="checkpoint", default="checkpoint_final.pth", metavar="NAME", help="default: %(default)s")
     add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
-    add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, and its very result")
+    add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, in less memory")
     add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")
     for flag, extra, summary in (
         ("--save_probabilities", "probabilities", "of WT, TC and ET"),

@@ -1,11 +1,13 @@
 """The folder that `mmsca predict` writes."""
 
+import hashlib
 import itertools
 import logging
 import math
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from nnunet_mmmsca.brats.editions import Edition
 from nnunet_mmmsca.brats.labels import POST_TREATMENT_REGIONS, Tissue
 from nnunet_mmmsca.brats.marks import Mark, checksum, read_mark
 from nnunet_mmmsca.brats.volumes import Volume, compress
+from nnunet_mmmsca.cache import Cache, cache_beside
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import write_bytes
 from nnunet_mmmsca.inference.overlay import overlay_png
@@ -76,7 +79,7 @@ class OutputFolder:
             compress(segmentation.mask),
             {e: self._content(e, case, segmentation, background) for e in self.extras},
         )
-        self._clear(case, scans=segmentation.origin[0])
+        self._clear(case, segmentation.origin)
         for kind, content in extras.items():
             (self.path / kind).mkdir(exist_ok=True)
             write_bytes(self._extra(case, kind), content)
@@ -87,8 +90,10 @@ class OutputFolder:
     def write_table(self) -> pd.DataFrame:
         """Of every mask of ours in the folder, whichever run made it."""
         names = [path.name.removesuffix(".nii.gz") for path in self.path.glob("*.nii.gz")]
-        earlier = try_cases(self._read, [name for name in names if name not in self._rows], title="Measuring")
-        rows = [*self._rows.values(), *(each.row for each in earlier if isinstance(each, _Written))]
+        with cache_beside(self.path / TABLE) as cache:  # Or a loop over single cases would take quadratic time.
+            others = [name for name in names if name not in self._rows]
+            earlier = try_cases(partial(self._earlier_row, cache), others, title="Measuring")
+        rows = [*self._rows.values(), *(row for row in earlier if isinstance(row, dict))]
         table = pd.DataFrame(sorted(rows, key=lambda row: row["case"]))
         if rows:
             table = table[sorted(table, key=_NOTES.__contains__)]
@@ -96,6 +101,12 @@ class OutputFolder:
                 self._put_aside(file)
             write_bytes(self.path / TABLE, escaping.to_csv(table).encode(), shared=True)
         return table
+
+    def _earlier_row(self, cache: Cache, case: str) -> dict[str, Any] | None:
+        if not read_mark(mask := self.mask(case)):
+            return None
+        content = hashlib.sha256(mask.read_bytes()).hexdigest()
+        return cache.get((case, content), lambda: (written := self._read(case)) and written.row)
 
     def _content(self, kind: Extra, case: str, segmentation: Segmentation, background: Volume) -> bytes:
         if kind != "overlays":
@@ -116,13 +127,15 @@ class OutputFolder:
             return None
         return _Written(mark, _row(case, volume, volume.voxels, mark.edition, mark.absent))
 
-    def _clear(self, case: str, *, scans: str) -> None:
+    def _clear(self, case: str, origin: tuple[str, str]) -> None:
         """A mask of other scans, or that someone else made or corrected, is work that this run does not redo."""
         mask, written = self.mask(case), self._read(case)
+        if written and (written.mark.scans, written.mark.settings) == origin:
+            return  # Only an extra was lacking, and the others still hold.
         if read_mark(mask):
             for kind in _ENDINGS:
                 self._extra(case, kind).unlink(missing_ok=True)
-        if mask.exists() and not (written and written.mark.scans == scans):
+        if mask.exists() and not (written and written.mark.scans == origin[0]):
             self._put_aside(mask)
         mask.unlink(missing_ok=True)
 

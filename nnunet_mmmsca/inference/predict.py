@@ -3,9 +3,10 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -103,15 +104,15 @@ class _Run:
         helpers = 1 if self._segmenter.device.type == "cpu" else min(MAX_HELPERS, max(1, usable_cores() // 2))
         with ThreadPoolExecutor(2 * helpers) as pool:
             reads = deque(pool.submit(self._read, case) for case in cases[:helpers])
-            writes: deque[tuple[Case, Future[bool]]] = deque()
+            writes: deque[tuple[Case, Callable[[], bool]]] = deque()
             for index, case in enumerate(tqdm(cases, "Predicting", unit="case", **progress_style())):
-                job = self._result(case, reads.popleft())
+                job = self._attempt(case, reads.popleft().result)
                 reads.extend(pool.submit(self._read, ahead) for ahead in cases[index + helpers : index + helpers + 1])
-                if job:
-                    writes.append((case, self._compute(case, job, pool)))
+                if job and (write := self._attempt(case, partial(self._compute, case, job, pool))):
+                    writes.append((case, write.result))
                 self.skipped += job is None and case.name not in self.problems
                 while len(writes) > (helpers if index + 1 < len(cases) else 0):
-                    self.written += bool(self._result(*writes.popleft()))
+                    self.written += bool(self._attempt(*writes.popleft()))
 
     def _read(self, case: Case) -> _Job | None:
         """None if the mask is already there."""
@@ -134,9 +135,9 @@ class _Run:
 
         return pool.submit(write)
 
-    def _result(self, case: Case, future: Future[Result]) -> Result | None:
+    def _attempt(self, case: Case, work: Callable[[], Result]) -> Result | None:
         try:
-            return future.result()
+            return work()
         except MMSCAError as error:
             self.problems[case.name] = str(error)
             return None

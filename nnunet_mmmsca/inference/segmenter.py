@@ -134,11 +134,15 @@ class Segmenter:
         return Ready(grid, box, prepared, edition, absent)
 
     def run(self, ready: Ready) -> Segmentation:
-        with self._lock:
-            opinions = [
-                Opinion(model, prepared, folds(prepared.data))
-                for model, folds, prepared in zip(self.models, self._folds, ready.prepared, strict=True)
-            ]
+        try:
+            with self._lock:
+                opinions = [
+                    Opinion(model, prepared, folds(prepared.data))
+                    for model, folds, prepared in zip(self.models, self._folds, ready.prepared, strict=True)
+                ]
+        except torch.OutOfMemoryError as error:
+            advice = "Try -device cpu." if self._tiles else "--tiles needs less."
+            raise MMSCAError(f"The device ran out of memory on {ready.grid.path}. {advice}") from error
         return Segmentation(ready.grid, ready.box, opinions, self.thresholds, ready.edition, ready.absent)
 
     def _read_case(self, path: Path) -> tuple[Scan, Edition | None]:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from nnunet_mmmsca.brats.labels import TISSUES
+from nnunet_mmmsca.brats.labels import CAVITY, REGIONS, TISSUES
 from nnunet_mmmsca.brats.masks import Mask
 from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.cache import Cache, cache_beside
 from nnunet_mmmsca.evaluation.paired import Difference, paired_difference
 from nnunet_mmmsca.report.history import read_history
 from nnunet_mmmsca.report.models import Model, Prediction, read_models, shared_folds
 from nnunet_mmmsca.report.references import describe_cases, find_references, require_same_references
-from nnunet_mmmsca.scoring.cache import Cache, cache_beside
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
 from nnunet_mmmsca.scoring.thresholds import Trials
 
@@ -57,14 +57,19 @@ class Comparison:
 
     @cached_property
     def regions(self) -> list[str]:
-        """WT, TC and ET, or another dataset's own labels."""
+        """WT, TC, ET and any RC, or another dataset's own labels."""
         return [region for region in self.scores["region"].unique() if region not in TISSUES]
+
+    @cached_property
+    def averaged(self) -> list[str]:
+        """The regions in a mean. A cavity is no tumour, and would score 1 in every case from before treatment."""
+        return list(REGIONS) if self.regions == [*REGIONS, *CAVITY] else self.regions
 
     def by_case(self, name: str, measure: str) -> pd.DataFrame:
         """One row per case, in the order of `cases`, with a column for each region and one for their mean."""
         own = self.scores[self.scores["model"] == name]
         wide = own.pivot(index="case", columns="region", values=measure).loc[self.cases.index, self.regions]
-        return pd.concat([wide, wide.mean(axis=1).rename(MEAN)], axis=1)
+        return pd.concat([wide, wide[self.averaged].mean(axis=1).rename(MEAN)], axis=1)
 
     @cached_property
     def gains(self) -> dict[str, pd.DataFrame]:
@@ -95,7 +100,8 @@ def gather(
         for model in (model for each in repeats.values() for model in each):
             own = pair_up(model, predictions := model.predictions(folds), references)
             scores = score_pairs(list(own.values()), cache, title=f"Scoring {model.name}")
-            require_same_references(model, predictions, scores.cases, references)
+            voxels = scores.cases.set_index(["case", "region"])["reference_voxels"].to_dict()
+            require_same_references(model, predictions, voxels, references)
             keys = {"model": model.name, "fold": scores.cases["case"].map(fold_of)}
             tables.append(
                 pd.concat(

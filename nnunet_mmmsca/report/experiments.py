@@ -51,7 +51,7 @@ def rivals(comparison: Comparison) -> Table:
 def seeds(comparison: Comparison) -> Table:
     rows = []
     if "seed" in comparison.runs:
-        runs = comparison.runs[comparison.runs["region"].isin(comparison.regions)]
+        runs = comparison.runs[comparison.runs["region"].isin(comparison.averaged)]
         for name, own in runs.groupby("model", sort=False):
             means = own.groupby("seed", dropna=False)["dice"].mean()
             spread = f"{100 * means.std():.2f}" if len(means) > 1 else ""

@@ -5,14 +5,14 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.cache import Cache
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.evaluation.paired import paired_difference
 from nnunet_mmmsca.report.comparison import pair_up
 from nnunet_mmmsca.report.models import read_models, shared_folds
 from nnunet_mmmsca.report.references import describe_cases, find_references, require_same_references
 from nnunet_mmmsca.report.summary import points
-from nnunet_mmmsca.scoring.cache import Cache
-from nnunet_mmmsca.scoring.pairs import score_pairs
+from nnunet_mmmsca.scoring.pairs import reference_voxels
 from nnunet_mmmsca.scoring.thresholds import Trials
 
 
@@ -26,11 +26,11 @@ def learn_thresholds(folder: Path, *, reference: Path | None = None) -> str:
     if not Scheme.of_dataset(model.dataset).is_brats:
         raise MMSCAError(f"The labels of {folder} do not name BraTS's regions or tissues.")
     folds = shared_folds([model], None)
-    predictions, cache = model.predictions(folds), Cache({})
+    predictions = model.predictions(folds)
     references = find_references(model, predictions, reference)
     pairs = list(pair_up(model, predictions, references).values())
-    require_same_references(model, predictions, score_pairs(pairs, cache).cases, references)
-    trials = Trials.of(pairs, cache, title="Trying thresholds")
+    require_same_references(model, predictions, reference_voxels(pairs), references)
+    trials = Trials.of(pairs, Cache({}), title="Trying thresholds")
     (best := trials.best()).store(model.folder)
     lines = [f"Stored, from {len(pairs)} cases: {best}."]
     if len(folds) > 1:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from nnunet_mmmsca.brats.editions import MASK_SUFFIX, edition_named, edition_of, official_name, patient_of
+from nnunet_mmmsca.brats.editions import MASK_SUFFIX, PATIENTS_KEY, edition_named, edition_of, official_name, patient_of
+from nnunet_mmmsca.brats.labels import POST_TREATMENT_REGIONS
 from nnunet_mmmsca.brats.masks import Mask, find_masks
 from nnunet_mmmsca.brats.records import SOURCES_FILE, grade_of
 from nnunet_mmmsca.brats.schemes import Scheme
@@ -35,14 +37,16 @@ def find_references(baseline: Model, cases: Mapping[str, Prediction], given: Pat
     masks = find_masks(read_source(given), advice="Give --reference the download, or the dataset's labelsTr.")
     if missing := [case for case in cases if official_name(case) not in masks]:
         raise MMSCAError(f"{given} has no mask for {len(missing)} of the {len(cases)} cases, such as {missing[0]}.")
-    return {case: masks[official_name(case)] for case in cases}
+    found = {case: masks[official_name(case)] for case in cases}
+    if Scheme.of_dataset(baseline.dataset).has_cavity:  # Editions without one are pooled with those that have it.
+        return {case: replace(m, scheme=replace(m.scheme, regions=POST_TREATMENT_REGIONS)) for case, m in found.items()}
+    return found
 
 
 def require_same_references(
-    model: Model, cases: Mapping[str, Prediction], scores: pd.DataFrame, references: Mapping[str, Mask]
+    model: Model, cases: Mapping[str, Prediction], found: Mapping[tuple[str, str], int], references: Mapping[str, Mask]
 ) -> None:
-    """nnU-Net recorded the size of each reference region, which exposes other masks and other label schemes."""
-    found = scores.set_index(["case", "region"])["reference_voxels"].to_dict()
+    """`found` has the voxels by case and region. nnU-Net recorded them too, which exposes other masks and labels."""
     regions = model.regions
     for case, prediction in cases.items():
         recorded = (prediction.reference_voxels or {}).items()
@@ -75,9 +79,16 @@ def describe_cases(baseline: Model, references: Mapping[str, Mask]) -> pd.DataFr
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
+def raw_dataset(baseline: Model) -> Path | None:
+    """If it is at hand, and we converted it."""
+    return next((folder for folder in baseline.sibling("nnUNet_raw") if (folder / SOURCES_FILE).is_file()), None)
+
+
 def recorded_sources(baseline: Model) -> dict[str, dict[str, Any]]:
-    files = [file for folder in baseline.sibling("nnUNet_raw") if (file := folder / SOURCES_FILE).is_file()]
-    return read_json(files[0]) if files else {}
+    """Without the raw dataset, the model still knows which cases share a patient."""
+    if raw := raw_dataset(baseline):
+        return read_json(raw / SOURCES_FILE)
+    return {case: {"patient": patient} for case, patient in baseline.dataset.get(PATIENTS_KEY, {}).items()}
 
 
 def patient_in(sources: Mapping[str, Mapping[str, Any]], case: str) -> str:

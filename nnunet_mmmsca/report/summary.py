@@ -12,7 +12,7 @@ from nnunet_mmmsca.errors import listed
 from nnunet_mmmsca.evaluation.paired import Difference
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.report.comparison import Comparison
-from nnunet_mmmsca.report.references import patient_in, recorded_sources
+from nnunet_mmmsca.report.references import patient_in, raw_dataset, recorded_sources
 from nnunet_mmmsca.training.schedule import Schedule
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 
@@ -34,7 +34,7 @@ class Verdict:
 def verdicts(comparison: Comparison) -> list[Verdict]:
     result = []
     for name, (*_, difference) in comparison.differences.items():
-        evidence = f"The difference in mean Dice ({', '.join(comparison.regions)}) is {points(difference, ' points')}."
+        evidence = f"The difference in mean Dice ({', '.join(comparison.averaged)}) is {points(difference, ' points')}."
         if math.isnan(difference.low):
             evidence += " There are too few patients for an interval."
         elif difference.verdict == "undecided":
@@ -78,9 +78,7 @@ def cautions(comparison: Comparison) -> list[str]:
     expected = len(read_json(splits[0])) if splits else 5
     if splits and (leaked := leaks(read_json(splits[0]), partial(patient_in, recorded_sources(models[0])))):
         result.append(f"The folds leak patients, in {len(leaked)} places, which inflates the scores. {leaked[0]}")
-    if skipped := [
-        case for folder in models[0].sibling("nnUNet_raw")[:1] for case in read_conversion(folder)["skipped"]
-    ]:
+    if (raw := raw_dataset(models[0])) and (skipped := read_conversion(raw)["skipped"]):
         result.append(f"The conversion skipped {len(skipped)} bad cases: {listed(skipped, most=5)}.")
     if absent := models[0].dataset.get(ABSENT_KEY, {}).keys() & set(comparison.cases.index):
         result.append(f"{len(absent)} cases lack a sequence, and every model was given zeros for it.")

@@ -44,7 +44,9 @@ def differences(comparison: Comparison) -> Table:
 def dice(comparison: Comparison) -> Table:
     return Table(
         "Dice",
-        "The mean over all cases. A region that is absent from both masks scores 1, as in BraTS. nnU-Net's "
+        "Mean leaves out RC. "
+        * (comparison.averaged != comparison.regions)
+        + "The mean over all cases. A region that is absent from both masks scores 1, as in BraTS. nnU-Net's "
         "summary.json leaves such cases out, so its ET mean can differ from this one.",
         ["Model", *comparison.regions, MEAN],
         [[name, *fixed(comparison.by_case(name, "dice").mean())] for name in comparison.names],
@@ -112,7 +114,7 @@ def overlap(comparison: Comparison) -> Table:
 
 
 def whole_case(comparison: Comparison) -> Table:
-    scores = comparison.scores[comparison.scores["region"].isin(comparison.regions)]
+    scores = comparison.scores[comparison.scores["region"].isin(comparison.averaged)]
     columns = {
         "Rank": (mean_ranks(scores, overlap="dice", distance="hd95"), 2),
         "Lesion-wise rank": (mean_ranks(scores, overlap="lesion_dice", distance="lesion_hd95"), 2),

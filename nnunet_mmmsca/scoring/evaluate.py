@@ -9,9 +9,9 @@ from nnunet_mmmsca import escaping
 from nnunet_mmmsca.brats.masks import find_masks
 from nnunet_mmmsca.brats.names import nifti_stem
 from nnunet_mmmsca.brats.sources import Source, open_sources
+from nnunet_mmmsca.cache import cache_beside
 from nnunet_mmmsca.errors import MMSCAError, listed
 from nnunet_mmmsca.files import write_text
-from nnunet_mmmsca.scoring.cache import cache_beside
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,13 @@ import pandas as pd
 
 from nnunet_mmmsca.brats.editions import LesionRule, edition_of
 from nnunet_mmmsca.brats.masks import Mask
-from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.brats.volumes import Volume, bounding_box
+from nnunet_mmmsca.cache import Cache
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.evaluation.case import COLUMNS, CaseScores, score_case
+from nnunet_mmmsca.evaluation.overlap import region_mask
 from nnunet_mmmsca.evaluation.probabilities import precision_recall
 from nnunet_mmmsca.parallel import map_cases
-from nnunet_mmmsca.scoring.cache import Cache
 from nnunet_mmmsca.scoring.probabilities import probability_file, read_probabilities
 
 _COUNTS = dict.fromkeys(("lesions_found", "lesions_missed", "lesions_false"), "Int64")
@@ -63,6 +64,17 @@ def score_pairs(pairs: Sequence[Pair], cache: Cache, *, title: str = "Scoring") 
         return Scores(cases, None)
     curves = {name: precision_recall([scores.histograms[name] for scores in scored]) for name in scored[0].histograms}
     return Scores(cases, pd.concat(curves, names=["region"]).reset_index("region"))
+
+
+def reference_voxels(pairs: Sequence[Pair]) -> dict[tuple[str, str], int]:
+    """By case and region, as `score_pairs` counts them."""
+
+    def count(pair: Pair) -> dict[tuple[str, str], int]:
+        truth = read_pair(pair).truth
+        labelled, regions = truth[bounding_box(truth != 0)], pair.reference.scheme.regions
+        return {(pair.case, name): int(region_mask(labelled, values).sum()) for name, values in regions.items()}
+
+    return {key: size for sizes in map_cases(count, pairs, title="Checking") for key, size in sizes.items()}
 
 
 def read_pair(pair: Pair) -> Masks:

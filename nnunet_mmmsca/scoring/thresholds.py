@@ -12,11 +12,11 @@ import pandas as pd
 
 from nnunet_mmmsca.brats.labels import REGIONS
 from nnunet_mmmsca.brats.volumes import bounding_box
+from nnunet_mmmsca.cache import Cache
 from nnunet_mmmsca.evaluation.lesions import lesion_dice
 from nnunet_mmmsca.evaluation.overlap import overlap_scores, region_mask
 from nnunet_mmmsca.inference.postprocessing import Thresholds, relabel_enhancing, remove_components
 from nnunet_mmmsca.parallel import map_cases
-from nnunet_mmmsca.scoring.cache import Cache
 from nnunet_mmmsca.scoring.pairs import Pair, describe_masks, read_pair
 
 COMPONENT_MM3 = (0, 25, 50, 100, 250, 500, 1000, 2500, 5000)

@@ -12,9 +12,12 @@ from nnunet_mmmsca.brats.editions import official_name
 from nnunet_mmmsca.brats.identity import Likeness, find_aliases, group_by_patient, likeness_of
 from nnunet_mmmsca.brats.likeness import spans_eras
 from nnunet_mmmsca.brats.masks import Mask
+from nnunet_mmmsca.brats.records import files_digest
 from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.brats.sources import Source
+from nnunet_mmmsca.brats.tables import Aliases
+from nnunet_mmmsca.cache import cache_beside
 from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.outputs import OutputFolder
@@ -22,7 +25,6 @@ from nnunet_mmmsca.inference.predict import predict_cases
 from nnunet_mmmsca.inference.segmenter import Segmenter
 from nnunet_mmmsca.parallel import try_cases
 from nnunet_mmmsca.report.comparison import Comparison
-from nnunet_mmmsca.scoring.cache import cache_beside
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import Workspace
@@ -52,12 +54,18 @@ def find_test_set(
     if others.unlabelled:
         log.warning("Not testing on %d cases without a mask: %s.", len(others.unlabelled), listed(others.unlabelled))
     cases = {f"own/{case.name}": case for case in own} | {f"test/{case.name}": case for case in others.cases}
-    likenesses = _likenesses(cases, others, skip_bad=options.conversion.skip_bad)
-    patients = group_by_patient(cases, likenesses, find_aliases([*pooled, *tested]))
-    patient_of = {key: keys[0] for keys in patients for key in keys}
+    aliases = find_aliases([*pooled, *tested])
+    with cache_beside(workspace.logs / "patients") as cache:
+        patient_of, faults = cache.get((_describe(cases), aliases), lambda: _match(cases, aliases))
+    problems = [*others.problems.values(), *(fault for key, fault in faults.items() if key.startswith("test/"))]
+    if not options.conversion.skip_bad:
+        raise_if_any(problems, advice="--skip-bad leaves bad cases out.")
+    for problem in problems:
+        log.warning("Skipped: %s", problem)
     splits = read_json(workspace.raw / "splits_final.json")
     seen = {patient_of[f"own/{official_name(name)}"] for split in splits for side in split.values() for name in side}
-    chosen = {cases[key].name: key for key in likenesses if cases[key].name in held_out or key.startswith("test/")}
+    sound = {key: case.name for key, case in cases.items() if key not in faults}
+    chosen = {name: key for key, name in sound.items() if name in held_out or key.startswith("test/")}
     if tested and not any(key.startswith("test/") for key in chosen.values()):
         raise MMSCAError("The sources after --test hold no sound case with a mask.")
     rows = {
@@ -68,8 +76,14 @@ def find_test_set(
     return TestSet(unseen, pd.DataFrame.from_dict(rows, orient="index"))
 
 
-def _likenesses(cases: Mapping[str, Case], tested: Found, *, skip_bad: bool) -> dict[str, Likeness]:
-    """Of the sound cases. A bad test case shows here, before any training."""
+def _describe(cases: Mapping[str, Case]) -> object:
+    """All that `_match` reads, wherever the files lie."""
+    digests = try_cases(files_digest, list(cases.values()), title="Checking")
+    return digests, {key: replace(c, images=dict.fromkeys(c.images, Path()), mask=None) for key, c in cases.items()}
+
+
+def _match(cases: Mapping[str, Case], aliases: Mapping[str, Aliases]) -> tuple[dict[str, str], dict[str, str]]:
+    """The patient of each case, and the fault of each bad one, which so shows before any training."""
     coarse_too = spans_eras(cases.values())
     found = try_cases(
         lambda case: likeness_of(read_labelled(case)[0], coarse_too=coarse_too),
@@ -77,15 +91,9 @@ def _likenesses(cases: Mapping[str, Case], tested: Found, *, skip_bad: bool) -> 
         title="Matching patients",
     )
     outcomes = dict(zip(cases, found, strict=True))
-    problems = list(tested.problems.values())
-    problems += [
-        str(each) for key, each in outcomes.items() if key.startswith("test/") and isinstance(each, MMSCAError)
-    ]
-    if not skip_bad:
-        raise_if_any(problems, advice="--skip-bad leaves bad cases out.")
-    for problem in problems:
-        log.warning("Skipped: %s", problem)
-    return {key: each for key, each in outcomes.items() if isinstance(each, Likeness)}
+    likenesses = {key: each for key, each in outcomes.items() if isinstance(each, Likeness)}
+    patient_of = {key: keys[0] for keys in group_by_patient(cases, likenesses, aliases) for key in keys}
+    return patient_of, {key: str(each) for key, each in outcomes.items() if key not in likenesses}
 
 
 def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, *, device: str) -> pd.DataFrame:
