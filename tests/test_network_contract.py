@@ -146,4 +146,6 @@ FULL_SIZE = (32, 64, 128, 256, 320, 320)
     ids=["3d", "residual", "2d", "anisotropic"],
 )
 def test_training_needs_at_most_a_quarter_more_memory_than_nnunet(trainer, plans, batch):
-    assert peak_training_bytes(trainer, plans, batch) <= 1.25 * peak_training_bytes("StockTrainer", plans, batch)
+    stock, own = (peak_training_bytes(each, plans, batch) / 2**30 for each in ("StockTrainer", trainer))
+    print(f"{batch}: {own:.2f} GiB against {stock:.2f}")
+    assert own <= 1.25 * stock
