@@ -8,7 +8,15 @@ from pathlib import Path
 from nnunet_mmmsca.files import read_whole_json, write_json
 from nnunet_mmmsca.parallel import usable_cores
 
-PACKAGES = ("nnunet-mmmsca", "nnunetv2", "torch", "batchgeneratorsv2", "dynamic-network-architectures", "numpy")
+PACKAGES = (
+    "nnunet-mmmsca",
+    "nnunetv2",
+    "torch",
+    "batchgenerators",
+    "batchgeneratorsv2",
+    "dynamic-network-architectures",
+    "numpy",
+)
 SETUPS_FILE = "setups.json"  # In a fold's folder.
 
 

@@ -9,6 +9,7 @@ import socket
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from helpers import DATASET, start
@@ -191,7 +192,7 @@ def test_a_loader_that_fails_to_start_leaves_no_process_to_wait_for(make_trainer
     trainer = make_trainer(StockTrainer)
     monkeypatch.setenv("nnUNet_n_proc_DA", "1")
     Path(trainer.preprocessed_dataset_folder, f"{trainer.do_split()[1][0]}.pkl").write_text("spoilt")
-    with pytest.raises(RuntimeError, match="no longer alive") as failure:  # Its traceback keeps the loader alive.
+    with pytest.raises(RuntimeError, match="background worker") as failure:  # Its traceback keeps the loader alive.
         trainer.run_training()
     for process in multiprocessing.active_children():
         process.join(5)
@@ -217,6 +218,15 @@ def test_ctrl_c_and_sigterm_save_while_loader_processes_get_them_too(tmp_path):
         assert process.returncode == 128 + number and "Traceback" not in output, output
         assert load(fold, "latest")["current_epoch"] > epoch
         epoch = load(fold, "latest")["current_epoch"]
+
+
+def test_loader_processes_end_with_a_killed_trainer(tmp_path):
+    write_preprocessed(tmp_path, num_epochs=1000)
+    with train_command(tmp_path, "StockTrainer", nnUNet_n_proc_DA="2") as process:
+        read_until(process, "Epoch 0")
+        assert len(psutil.Process(process.pid).children()) >= 2
+        process.kill()
+        process.communicate(timeout=60)  # They hold its output open.
 
 
 def test_kill_9_in_the_middle_of_a_save_loses_nothing(tmp_path):

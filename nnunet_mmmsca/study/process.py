@@ -54,7 +54,7 @@ class Worker:
         self._process.terminate()
 
     def wait(self, on_line: Callable[[str], object] = str) -> State:
-        # If the worker is killed, its loader processes live on and keep its output open. So wait for the worker itself.
+        # If the worker is killed, its processes may live on and keep its output open. So wait for the worker itself.
         reader = threading.Thread(target=self._follow, args=(on_line,), daemon=True)
         reader.start()
         code = self._process.wait()

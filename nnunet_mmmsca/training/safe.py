@@ -6,7 +6,7 @@ import multiprocessing
 import signal
 import time
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from nnunet_mmmsca.training.checkpoints import KEPT, random_state, restore_rando
 from nnunet_mmmsca.training.patients import recorded_patient, take_share
 from nnunet_mmmsca.training.schedule import follow_planned_schedule, planned_label_fraction
 from nnunet_mmmsca.training.settings import Settings, no_settings_in
-from nnunet_mmmsca.training.stopping import StopRequest
+from nnunet_mmmsca.training.stopping import StopRequest, sheltering
 
 RESUME_KEY = "mmsca_resume"
 NON_FINITE_STEPS = 20  # Fewer in a row can be float16 overflows, whose steps the gradient scaler skips.
@@ -54,6 +54,7 @@ class SafeTrainer(nnUNetTrainer):
         self._losses: list[Any] = []  # Of the steps taken in the current epoch. They may still be on the device.
         self._last_loss: Any = 0.0
         self._saved_at = time.monotonic()
+        self._ends_loaders = False
 
     @classmethod
     def settings_in(cls, configuration: Mapping[str, Any]) -> Settings:
@@ -81,9 +82,14 @@ class SafeTrainer(nnUNetTrainer):
             self.print_to_log_file(f"With {100 * share:g}% of the patients, {len(training)} training cases remain.")
         return training, validation
 
+    def get_dataloaders(self) -> tuple[Any, Any]:
+        """A loader process that died of Slurm's SIGTERM could hold a lock, and keep the trainer from saving."""
+        with sheltering() if self._ends_loaders else nullcontext():
+            return super().get_dataloaders()
+
     def run_training(self) -> None:
         self._refuse_to_overwrite()
-        others = set(multiprocessing.active_children())
+        others, self._ends_loaders = set(multiprocessing.active_children()), True
         with StopRequest() as stop:
             try:
                 self._reopen_if_extended()
