@@ -4,7 +4,7 @@ import io
 import itertools
 import math
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 
 import numpy as np
 import torch
@@ -17,11 +17,14 @@ from nnunet_mmmsca.inference.model import Model
 from nnunet_mmmsca.inference.one_pass import Axis, Tiling, follow_tiling, takes_any_size
 from nnunet_mmmsca.training.engine.arithmetic import has_bfloat16
 from nnunet_mmmsca.training.engine.layers import channels_last, use_faster_layers
+from nnunet_mmmsca.training.engine.memory import GIB, keeping_freed_memory
 
 TILE_STEP = 0.5  # nnU-Net's.
 MOST_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
 CPU_BATCH_VOXELS = 2**18
 TRAINING_BATCHES_AT_ONCE = 4  # On a GPU. Without gradients, a voxel takes a fraction of the memory.
+KEPT_VALUES_PER_VOXEL = 400  # What the passes of a full-width network take on a CPU if freed blocks are kept.
+MOST_KEPT_BYTES = 6 * GIB  # So that the whole command stays within 8 GB.
 
 Window = tuple[slice | int, ...]
 
@@ -110,7 +113,10 @@ class FastFolds:
         views = [(window, [axis + 1 for axis in flip]) for window in windows for flip in self._flips]
         at_once = max(1, self._batch_voxels // data[windows[0]][0].numel())
         totals, weights = data.new_zeros(len(self._networks), self._heads, *data.shape[1:]), torch.zeros_like(data[:1])
-        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+        with (
+            self._allocator(at_once * data[windows[0]][0].numel()),
+            torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32),
+        ):
             for first in range(0, len(views), at_once):
                 batch = views[first : first + at_once]
                 images = torch.stack([data[window].flip(flip) for window, flip in batch])
@@ -121,6 +127,10 @@ class FastFolds:
         for window in windows:
             weights[window] += weight * len(self._flips)
         return list(totals.div_(weights))
+
+    def _allocator(self, voxels: int) -> AbstractContextManager[None]:
+        kept = voxels * KEPT_VALUES_PER_VOXEL * self._dtype.itemsize
+        return keeping_freed_memory(kept) if self._device.type == "cpu" and kept <= MOST_KEPT_BYTES else nullcontext()
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:

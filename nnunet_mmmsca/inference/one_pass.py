@@ -69,8 +69,8 @@ class _Level:
         sums = []
         with torch.autocast(features.device.type, enabled=False):
             for slices in _in_chunks(features):
-                exact = slices.to(torch.float32, copy=True)
-                sums.append(torch.stack([self._mean_within @ exact, self._mean_within @ exact.square_()]))
+                exact = slices.float()
+                sums.append(torch.stack([self._mean_within @ exact, self._mean_within @ exact.square()]))
             mean, square = torch.einsum("tz,mbzsc->mbtsc", self._mean_along, torch.cat(sums, dim=2))
         return mean, (square - mean.square()).clamp_min_(0)
 
@@ -85,7 +85,7 @@ class _Level:
             chunks = _in_chunks(features)
             by_slice = torch.einsum("zt,mbtsc->mbzsc", self._blend_along, torch.stack([scale, shift]))
             for slices, (scales, shifts) in zip(chunks, by_slice.split(chunks[0].shape[1], dim=2), strict=True):
-                slices.copy_((self._blend_within @ shifts).addcmul_(slices.float(), self._blend_within @ scales))
+                torch.addcmul(self._blend_within @ shifts, slices, self._blend_within @ scales, out=slices)
         return features
 
 

@@ -4,6 +4,8 @@ import ctypes
 import math
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -14,7 +16,9 @@ TRAINER_BYTES = 4 * GIB  # torch, CUDA and the batches under way.
 CPU_CACHE_BYTES = 2 * GIB  # On a CPU the network needs the memory, and reading is a small part of a step.
 VALUES_PER_VOXEL = 1024  # What a CPU step of a full-width network holds for each voxel of its batch.
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+_USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}  # Where glibc itself settles.
 
 
 def cache_budget(*, on_cpu: bool, ranks: int) -> int:
@@ -53,12 +57,31 @@ def cgroup_memory(root: Path = Path("/")) -> list[tuple[int, int]]:
 
 
 def keep_freed_memory(configuration: ConfigurationManager, *, bytes_per_value: int) -> None:
-    """glibc hands large blocks back to the kernel, which then zeroes every feature map anew in each CPU step.
-
-    Kept blocks fragment, so they are kept only where there is room for twice what a step needs.
-    """
+    """glibc hands large blocks back to the kernel, which then zeroes every feature map anew in each CPU step."""
     step = configuration.batch_size * math.prod(configuration.patch_size) * VALUES_PER_VOXEL * bytes_per_value
-    if platform.libc_ver()[0] == "glibc" and 2 * step <= usable_bytes():
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    if _can_keep(step):
+        _tune_allocator(_KEEPING)
+
+
+@contextmanager
+def keeping_freed_memory(needed: int) -> Iterator[None]:
+    """The same, for work that takes `needed` bytes, which then go back to the kernel."""
+    if not _can_keep(needed):
+        yield
+        return
+    _tune_allocator(_KEEPING)
+    try:
+        yield
+    finally:
+        _tune_allocator(_USUAL)
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _can_keep(needed: int) -> bool:
+    """Kept blocks fragment, so there must be room for twice as much."""
+    return platform.libc_ver()[0] == "glibc" and 2 * needed <= usable_bytes()
+
+
+def _tune_allocator(settings: dict[int, int]) -> None:
+    for key, value in settings.items():
+        ctypes.CDLL(None).mallopt(key, value)
