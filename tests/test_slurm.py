@@ -12,13 +12,14 @@ from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.status import read_status
 
 SMALL = ("--slurm", "-device", "cpu", "--sbatch", "cpus-per-task=1", "mem=4G")
+EPOCHS = 15  # Slurm looks at time limits only twice a minute.
 
 
 def slurm(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, slurm("squeue")
@@ -36,7 +37,7 @@ def _own_slurm():
 @pytest.mark.usefixtures("_own_slurm")
 def test_runs_resume_after_a_timeout_and_a_preemption_and_the_last_job_reports(tmp_path):
     study = tmp_path / "a study"
-    arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 6)
+    arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", EPOCHS)
     assert "Submitted 4 jobs" in run("mmsca", *arguments, *SMALL, "--partition", "main", "--time", "1-00:30")
     assert set(slurm("squeue", "--noheader", "--format=%P %l").splitlines()) == {"main 1-00:30:00"}
     for flags in (SMALL, ()):
@@ -48,18 +49,19 @@ def test_runs_resume_after_a_timeout_and_a_preemption_and_the_last_job_reports(t
 
     timed_out = wait_for(lambda: training("MMSCATrainer", 1))
     assert timed_out.seconds_left > 0 and timed_out.dice is not None
-    slurm("scancel", "--signal=USR2", timed_out.job)  # What Slurm sends shortly before the time limit.
+    slurm("scontrol", "update", f"JobId={timed_out.job}", "TimeLimit=2")  # Minutes, so the job's time is nearly up.
     wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", timed_out.job))
+    slurm("scontrol", "update", f"JobId={timed_out.job}", "TimeLimit=60")
     reached = read_status(study)[0].epoch
     wait_for(lambda: training("MMSCATrainer", reached + 1))
     slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--mem=1G", "--output=/dev/null", "--wrap=true")
     wait_for(lambda: "Restarts=2" in slurm("scontrol", "show", "job", timed_out.job))
     assert not (study / "report").exists() and read_status(study)[0].state == "waiting"
     wait_for(lambda: not slurm("squeue", "--noheader"))
-    assert [(each.state, each.epoch) for each in read_status(study)] == [("finished", 6)] * 2
+    assert [(each.state, each.epoch) for each in read_status(study)] == [("finished", EPOCHS)] * 2
     assert "Provenance" in (study / "report/report.md").read_text()
     log = timed_out.log.read_text()
-    assert log.count("Stopped by SIGTERM") == 2 and log.count("Epoch time") == 6
+    assert log.count("Stopped by SIGTERM") == 2 and log.count("Epoch time") == EPOCHS
 
 
 @pytest.mark.slurm
