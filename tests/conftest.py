@@ -71,7 +71,7 @@ def finished_study(tmp_path_factory, demo_arguments):
     folder = base / "a stüdy"
     with FileLock(base / "study.lock"):
         if not (base / "study.out").exists():
-            (base / "study.out").write_text(run("mmsca", *demo_arguments, "-o", folder))
+            (base / "study.out").write_text(run("mmsca", *demo_arguments, "-o", folder, nnUNet_n_proc_DA="0"))
     return folder
 
 

@@ -132,7 +132,9 @@ def test_unfinished_folds_and_unequal_schedules_are_flagged(compare, tmp_path):
 
 def test_a_missing_prediction_or_wrong_folder_is_named(compare, tmp_path):
     model = write_model(tmp_path, "A")
-    assert "not an nnU-Net results folder" in compare(model / "fold_0", fails=True)
+    assert "not an nnU-Net model" in compare(model / "fold_0", fails=True)
+    assert f"does not exist. There are: {model}" in compare(model.with_name("Typo__a__b"), fails=True)
+    assert f"not an nnU-Net model. There are: {model}" in compare(tmp_path, fails=True)
     (model / "fold_1/validation" / f"{CASES[3]}.nii.gz").unlink()
     assert f"{CASES[3]}.nii.gz is missing" in compare(model, fails=True)
 

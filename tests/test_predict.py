@@ -226,6 +226,15 @@ def test_a_rerun_skips_only_what_the_same_scans_model_and_settings_made(predict,
     assert remade("--no-postprocessing")
 
 
+def test_another_models_mask_is_kept_and_the_models_are_named(mmsca, predict, model, case, tmp_path):
+    first = (predict(case) / f"{CASE}.nii.gz").read_bytes()
+    add_fold(model, 1)
+    out = predict(case)
+    assert f"Model: {model}. Folds: 0, 1." in mmsca.log and f"Kept in {out / 'replaced'}" in mmsca.log
+    assert (out / f"replaced/1/{CASE}.nii.gz").read_bytes() == first != (out / f"{CASE}.nii.gz").read_bytes()
+    assert "Cases: 1." in mmsca("evaluate", case, out, "-o", tmp_path / "scores.csv")
+
+
 def test_a_corrected_mask_is_kept_and_the_table_covers_earlier_runs(predict, case):
     mask = predict(case) / f"{CASE}.nii.gz"
     image = nibabel.load(mask)

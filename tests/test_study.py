@@ -43,7 +43,19 @@ def test_our_dice_is_nnunets(finished_study):
 @pytest.mark.slow
 def test_the_plans_and_preprocessed_data_are_those_of_nnunets_own_command(finished_study, tmp_path):
     shutil.copytree(finished_study / "nnUNet_raw", tmp_path / "nnUNet_raw")
-    run("nnUNetv2_plan_and_preprocess", "-d", 1, "-c", "3d_fullres", "-np", 1, "-npfp", 1, root=tmp_path)
+    run(
+        "nnUNetv2_plan_and_preprocess",
+        "-d",
+        1,
+        "-c",
+        "3d_fullres",
+        "-np",
+        1,
+        "-npfp",
+        1,
+        root=tmp_path,
+        nnUNet_n_proc_DA="1",
+    )
     stock, ours = (root / "nnUNet_preprocessed" / DATASET for root in (tmp_path, finished_study))
     planned = [json.loads((each / "nnUNetPlans.json").read_text())["configurations"] for each in (stock, ours)]
     assert planned[0].items() <= planned[1].items()
@@ -83,7 +95,9 @@ def test_an_interrupted_study_continues_with_nnunets_own_trainer_and_the_residua
         assert process.poll() is None, process.stdout.read()
         time.sleep(0.05)
     os.killpg(process.pid, signal.SIGINT)
-    assert "Traceback" not in process.communicate()[0] and process.returncode == 130
+    output = process.communicate()[0]
+    assert "Traceback" not in output and "100% |" not in output and "same command continues" in output
+    assert process.returncode == 130
     run("mmsca", *arguments)
     assert sum("Epoch 0" in log.read_text() for log in fold.glob("training_log*")) == 1
     report = (study / "report" / "report.md").read_text()

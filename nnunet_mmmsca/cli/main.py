@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from nnunet_mmmsca.cli import commands
 from nnunet_mmmsca.cli.parser import build_parser
 from nnunet_mmmsca.errors import MMSCAError
 
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"mmsca: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("mmsca: interrupted.", file=sys.stderr)
+        resumes = arguments.run in (commands.study, commands.pretrain, commands.adapt, commands.predict)
+        print("mmsca: interrupted." + " The same command continues." * resumes, file=sys.stderr)
         return 130
     finally:
         signal.signal(signal.SIGTERM, previous)

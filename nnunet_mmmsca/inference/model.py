@@ -23,6 +23,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
 from nnunet_mmmsca.training import trust
+from nnunet_mmmsca.training.folders import require_model
 from nnunet_mmmsca.training.lookup import build_network, find_trainer
 from nnunet_mmmsca.training.preprocessing import Preprocessing
 from nnunet_mmmsca.training.robust import DroppingTrainer
@@ -56,11 +57,7 @@ class Model(Preprocessing):
 
     @classmethod
     def load(cls, folder: Path, *, folds: Sequence[int | str] | None, checkpoint: str) -> Model:
-        if not all((folder / file).is_file() for file in ("dataset.json", "plans.json")):
-            raise MMSCAError(
-                f"{folder} is not an nnU-Net model. Name the Trainer__plans__configuration folder, "
-                "which holds dataset.json, plans.json and fold_0."
-            )
+        require_model(folder)
         files = _checkpoint_files(folder, folds, checkpoint)
         checkpoints = [trust.read_checkpoint(file) for file in files]
         try:

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import logging
 import math
 import threading
 from collections.abc import Collection, Iterable, Sequence
@@ -26,11 +25,9 @@ from nnunet_mmmsca.inference.overlay import overlay_png
 from nnunet_mmmsca.inference.segmentation import Segmentation
 from nnunet_mmmsca.parallel import try_cases
 
-log = logging.getLogger(__name__)
-
 Extra = Literal["probabilities", "disagreement", "overlays"]  # Each has a folder of that name.
 _ENDINGS: dict[Extra, str] = {"probabilities": ".nii.gz", "disagreement": ".nii.gz", "overlays": ".png"}
-TABLE = "volumes.csv"
+TABLE, REPLACED = "volumes.csv", "replaced"
 _NOTES = ("absent", "unreliable")  # Its last columns.
 
 
@@ -46,6 +43,7 @@ class OutputFolder:
     def __init__(self, path: Path, extras: Collection[Extra] = ()) -> None:
         self.path, self.extras = path, extras
         self._rows: dict[str, dict[str, Any]] = {}
+        self.replaced: list[str] = []  # The names of the files that were put aside.
         self._drawing = threading.Lock()
 
     def mask(self, case: str) -> Path:
@@ -128,23 +126,22 @@ class OutputFolder:
         return _Written(mark, _row(case, volume, volume.voxels, mark.edition, mark.absent))
 
     def _clear(self, case: str, origin: tuple[str, str]) -> None:
-        """A mask of other scans, or that someone else made or corrected, is work that this run does not redo."""
+        """A mask of other scans or models, or that someone made or corrected, is work that this run does not redo."""
         mask, written = self.mask(case), self._read(case)
         if written and (written.mark.scans, written.mark.settings) == origin:
             return  # Only an extra was lacking, and the others still hold.
         if read_mark(mask):
             for kind in _ENDINGS:
                 self._extra(case, kind).unlink(missing_ok=True)
-        if mask.exists() and not (written and written.mark.scans == origin[0]):
+        if mask.exists():
             self._put_aside(mask)
-        mask.unlink(missing_ok=True)
 
     def _put_aside(self, file: Path) -> None:
-        names = (self.path / "replaced" / str(number) / file.name for number in itertools.count(1))
+        names = (self.path / REPLACED / str(number) / file.name for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())
         aside.parent.mkdir(parents=True, exist_ok=True)
         file.rename(aside)
-        log.warning("%s was not what mmsca predict wrote for these scans, and is kept as %s.", file, aside)
+        self.replaced.append(file.name)
 
 
 def _identity(path: Path) -> tuple[int, int]:

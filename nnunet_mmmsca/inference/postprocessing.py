@@ -30,10 +30,11 @@ class Thresholds:
             raise MMSCAError(f"Thresholds are volumes of at least 0, not {asdict(self)}.")
 
     def __str__(self) -> str:
-        return (
-            f"components under {self.component_mm3:g} mm³ are removed, "
-            f"and enhancing tumour under {self.enhancing_mm3:g} mm³ becomes necrosis"
-        )
+        steps = {
+            "pieces of tumour under {:g} mm³ are removed, except the largest": self.component_mm3,
+            "enhancing tumour under {:g} mm³ becomes necrosis": self.enhancing_mm3,
+        }
+        return "; ".join(step.format(volume) for step, volume in steps.items() if volume) or "masks stay as they are"
 
     @classmethod
     def in_plans(cls, plans: Mapping[str, Any]) -> Thresholds | None:

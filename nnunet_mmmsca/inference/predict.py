@@ -19,8 +19,8 @@ from nnunet_mmmsca.brats.records import files_digest
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Volume
-from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-from nnunet_mmmsca.inference.outputs import Extra, OutputFolder
+from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
+from nnunet_mmmsca.inference.outputs import REPLACED, Extra, OutputFolder
 from nnunet_mmmsca.inference.postprocessing import Thresholds
 from nnunet_mmmsca.inference.segmenter import Ready, Segmenter
 from nnunet_mmmsca.parallel import progress_style, usable_cores
@@ -57,6 +57,8 @@ def predict(
     Example:
         predict(Segmenter(model), [Path("MICCAI_BraTS2020_ValidationData")], Path("masks"), extras=["overlays"])
     """
+    for model in segmenter.models:
+        log.info("Model: %s. Folds: %s.", model.folder, ", ".join(map(str, model.folds)))
     folder = OutputFolder(output, extras)
     with open_sources([] if isinstance(sources, Mapping) else sources, output=output) as opened:
         if isinstance(sources, Mapping):
@@ -83,11 +85,15 @@ def predict_cases(
     folder.refuse_to_overwrite((case.name for case in found.cases), inputs)
     folder.path.mkdir(parents=True, exist_ok=True)
     if segmenter.thresholds != Thresholds():
-        log.info("Post-processing: %s.", segmenter.thresholds)
+        log.info("Post-processing: %s. --no-postprocessing leaves that out.", segmenter.thresholds)
     run = _Run(segmenter, folder, edition)
     run.segment(found.cases)
     table, problems = folder.write_table(), found.problems | run.problems
-    log.info("%d masks written, %d already there, %d cases failed.", run.written, run.skipped, len(problems))
+    log.info("Masks: %d written, %d up to date, %d failed.", run.written, run.skipped, len(problems))
+    if folder.replaced:
+        log.warning(
+            "Kept in %s, since they were not this run's: %s.", folder.path / REPLACED, listed(folder.replaced, most=5)
+        )
     raise_if_any([_failure(name, cause, folder) for name, cause in sorted(problems.items())])
     return table
 

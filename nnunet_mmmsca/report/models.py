@@ -14,6 +14,7 @@ from typing import Any
 from nnunet_mmmsca.brats.labels import Regions, declared_regions
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
+from nnunet_mmmsca.training.folders import require_model
 from nnunet_mmmsca.training.schedule import Schedule
 
 
@@ -106,11 +107,7 @@ def _short_name(folder: str) -> str:
 
 
 def _read_model(name: str, folder: Path) -> Model:
-    if not all((folder / file).is_file() for file in ("dataset.json", "plans.json")):
-        raise MMSCAError(
-            f"{folder} is not an nnU-Net results folder. Name the Trainer__plans__configuration folder, "
-            "which holds dataset.json, plans.json and fold_0."
-        )
+    require_model(folder)
     dataset = read_json(folder / "dataset.json")
     folds = {
         int(number): _read_fold(summary, dataset["file_ending"])

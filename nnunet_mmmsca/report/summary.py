@@ -38,15 +38,16 @@ def verdicts(comparison: Comparison) -> list[Verdict]:
         if math.isnan(difference.low):
             evidence += " There are too few patients for an interval."
         elif difference.verdict == "undecided":
-            evidence += " That rules out neither a tie nor a gap of more than half a point."
+            evidence += " The interval allows a tie, and also a gap of more than half a point."
         headline = _HEADLINES[difference.verdict].format(model=name, baseline=comparison.names[0])
         result.append(Verdict(difference.verdict, headline, evidence))
     return result
 
 
 def method(comparison: Comparison) -> str:
-    if not (count := len(comparison.gains)):
-        return ""
+    if all(math.isnan(found[-1].low) for found in comparison.differences.values()):
+        return "A point is 0.01 Dice." if comparison.gains else ""
+    count = len(comparison.gains)
     widened = f", widened to {100 - 5 / count:.3g}% because {count} models are compared with the baseline" * (count > 1)
     seeds = (
         "Scores are means over the seeds, whose own spread it leaves out. Curves and pictures are the first seed's."
@@ -63,10 +64,13 @@ def scope(comparison: Comparison) -> str:
     baseline, cases = comparison.models[0], comparison.cases
     patients = cases["patient"].nunique()
     scans = f"{len(cases)} scans of " if len(cases) > patients else ""
+    stock = " StockTrainer is nnU-Net's own network and training." * any(
+        n.startswith("StockTrainer") for n in comparison.names
+    )
     return (
         f"{scans}{patients} {'phantoms' if baseline.dataset.get('synthetic') else 'patients'} at "
         f"{sizes(baseline.plans['original_median_spacing_after_transp'])} mm, in {_folds(comparison.folds)}. "
-        "Each was segmented by the one fold that did not train on it."
+        f"Each was segmented by the one fold that did not train on it.{stock}"
     )
 
 
@@ -84,7 +88,7 @@ def cautions(comparison: Comparison) -> list[str]:
         result.append(f"{len(absent)} cases lack a sequence, and every model was given zeros for it.")
     if missing := sorted({*range(expected), *(fold for model in models for fold in model.folds)} - set(folds)):
         unfinished = [model.name for model in models if not model.folds.keys() >= set(missing)]
-        reason = f" Unfinished: {', '.join(unfinished)}." if unfinished else ""
+        reason = f" Unfinished: {', '.join(unfinished)}." if 0 < len(unfinished) < len(models) else ""
         result.append(f"This cross-validation is incomplete: it leaves out {_folds(missing)}.{reason}")
     steps = sorted({schedule.steps for model in models for schedule in model.schedules(folds)})
     if steps and steps[-1] > 1.01 * steps[0]:  # Regrouping the steps into fewer epochs may round.

@@ -34,7 +34,8 @@ def differences(comparison: Comparison) -> Table:
     ]
     return Table(
         f"Difference from {comparison.names[0]} by region",
-        "The p-values are of Wilcoxon's signed-rank test over patients, Holm-corrected across this table.",
+        "The p-values are of Wilcoxon's signed-rank test over patients, Holm-corrected across this table. The "
+        "intervals are not corrected across regions, so one may exclude 0 beside a large p.",
         ["Model", "Region", "Dice points (interval)", "p"],
         rows,
         text_columns=2,

@@ -78,4 +78,4 @@ def pair_masks(
 def summarise(cases: pd.DataFrame) -> str:
     means = cases.groupby("region", sort=False)[["dice", "hd95", "lesion_dice", "lesion_hd95"]].mean()
     table = means.rename_axis(None).to_string(float_format="{:.3f}".format, na_rep="")
-    return f"Means over {cases['case'].nunique()} cases:\n{table}"
+    return f"Cases: {cases['case'].nunique()}. Their means:\n{table}"

@@ -1,5 +1,6 @@
 """From a study's finished runs to its report."""
 
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,8 @@ from nnunet_mmmsca.study.runs import Run
 from nnunet_mmmsca.study.testing import TestSet, score_test_set
 from nnunet_mmmsca.study.workspace import Workspace
 
+log = logging.getLogger(__name__)
+
 
 def conclude(
     experiment: Experiment,
@@ -31,13 +34,15 @@ def conclude(
     device: str,
 ) -> Path:
     workspace, folds = runs[0].workspace, sorted({int(run.fold) for run in runs})
-    comparison, extras = _compare(workspace, _models(experiment, runs, winners), folds, options), []
+    models = _models(experiment, runs, winners)
+    comparison, extras = _compare(workspace, models, folds, options), []
     if winners:
         losses = grid.losses(runs, winners)
         extras.append(Extra("grid.csv", losses, [experiments.grid(losses)]))
     if test:
         scores = score_test_set(test, comparison, workspace, device=device)
         extras.append(Extra("test.csv", scores, [experiments.test(scores, test.table)]))
+    log.info("The models, for mmsca predict -m:%s", "".join(f"\n  {model}" for model in models))
     return write_report(comparison, workspace.report, extras, record=record)
 
 

@@ -41,7 +41,11 @@ class Experiment:
         if not nnUNet_preprocessed.get():
             raise MMSCAError("nnUNet_preprocessed is not set.")
         pattern = f"Dataset{dataset_id:03d}_*/{plans}.json"
-        if len(files := list(Path(nnUNet_preprocessed).glob(pattern))) != 1:
+        if not (files := list(Path(nnUNet_preprocessed).glob(pattern))):
+            raise MMSCAError(
+                f"{nnUNet_preprocessed} has no {pattern}. Run nnUNetv2_plan_and_preprocess -d {dataset_id} first."
+            )
+        if len(files) > 1:
             raise MMSCAError(f"{nnUNet_preprocessed} must hold one {pattern}, and holds {len(files)}.")
         return cls.read(files[0], name)
 

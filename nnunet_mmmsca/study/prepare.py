@@ -77,7 +77,7 @@ def _plan(workspace: Workspace, planner: str) -> str:
     workspace.preprocessed.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix=".partial-", dir=workspace.preprocessed.parent) as scratch,
-        variables({"nnUNet_preprocessed": scratch}),
+        variables({"nnUNet_preprocessed": scratch, "nnUNet_n_proc_DA": "1"}),  # The planner fails on a user's 0.
         workspace.quietly(),
     ):
         (staged := Path(scratch, DATASET)).mkdir()

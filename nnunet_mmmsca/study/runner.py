@@ -97,9 +97,9 @@ class Runner:
             state = worker.wait(progress.read)
         finally:
             retired = self._release(slot, state)
-        progress.finish()
         problem = None if state.phase == "finished" else failure(run, state)
         if state.phase != "stopped":
+            progress.finish()
             self._bar.write(problem or f"Finished {run}.", file=sys.stderr)
         if retired:
             self._bar.write(f"GPU {slot.gpu} gets no more runs: {MOST_GPU_FAULTS} in a row failed in CUDA.", sys.stderr)
