@@ -11,7 +11,8 @@ timed() {
     tail --lines 1 times.txt
 }
 
-# repeat FOLDER COUNT NAME_FORMAT NAME_LENGTH PREFIX...: links the files of the cases under COUNT new names.
+# repeat FOLDER COUNT NAME_FORMAT NAME_LENGTH PREFIX...: copies the cases under COUNT new names.
+# Each copy ends in its own number of zeros, which gzip ignores, so that no stored score is found for it.
 repeat() {
     local folder=$1 count=$2 format=$3 length=$4 cases=("${@:5}") name file base
     mkdir "$folder"
@@ -19,7 +20,7 @@ repeat() {
         printf -v name "$format" $((number + 1))
         for file in "${cases[number % ${#cases[@]}]}"*; do
             base=${file##*/}
-            ln -s "$file" "$folder/$name${base:length}"
+            { cat "$file" && head --bytes $number /dev/zero; } >"$folder/$name${base:length}"
         done
     done
 }
