@@ -133,7 +133,7 @@ def test_a_users_own_folds_are_kept_and_their_leaks_named(convert, tmp_path):
     assert "not like nnU-Net's" in convert(tmp_path / "in", "--splits", file, fails=True)
 
 
-@pytest.mark.parametrize("column", ["patient", "participant_id", "Patient No."])
+@pytest.mark.parametrize("column", ["patient", "participant_id", "Patient No.", "patient,participant_id"])
 def test_a_dataset_is_stale_once_its_sources_join_patients_or_a_skipped_case_is_mended(convert, tmp_path, column):
     folders, suffixes = write(tmp_path, [f"BraTS2021_{n}" for n in range(4)]), ("t1", "t1ce", "t2", "flair", "seg")
     rows = [[f.name, *(f"{f.name}/{f.name}_{s}.nii.gz" for s in suffixes), f"P{i // 2}"] for i, f in enumerate(folders)]

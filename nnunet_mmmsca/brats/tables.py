@@ -15,7 +15,11 @@ from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 log = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 2**25
-_KEYS = {"case": r"(case|subject|scan|name)?(id)?", "patient": r"(patient|participant)(id|no|nr|number)?"}
+_KEYS = {
+    "case": r"(case|subject|scan|name)?(id)?",
+    "patient": r"patient(id)?",
+    "participant": r"participant(id)?|(patient|participant)(no|nr|number)",  # Gives way to a patient.
+}
 _NO_VALUE = ("", "NA", "N/A", "NAN", "NULL", "NONE", "-")
 
 
@@ -33,7 +37,8 @@ def read_paths(file: Path) -> list[Group]:
     groups, problems = [], []
     for line, row in rows:
         cells = {key: cell for key, i in columns.items() if i < len(row) and (cell := row[i]).upper() not in _NO_VALUE}
-        name, patient = cells.pop("case", None), cells.pop("patient", None)
+        name, patient, participant = (cells.pop(key, None) for key in _KEYS)
+        patient = patient or participant
         name = name if "case" in columns else patient
         if _columns(row) == columns or not (name or cells):
             continue
@@ -74,7 +79,8 @@ def _below_header(file: Path) -> tuple[tuple[dict[str, int], int], list[tuple[in
             if columns.keys() & _KEYS.keys() and columns.keys() & set(CHANNELS):
                 if len(columns) < sum(_column(cell) is not None for cell in row):
                     raise MMSCAError(f"{file}, line {line}: two of the columns {row} mean the same.")
-                if "patient" not in columns and (unused := [cell for cell in row if cell and not _column(cell)]):
+                unused = [cell for cell in row if cell and not _column(cell)]
+                if unused and not columns.keys() & {"patient", "participant"}:
                     log.warning("%s: not using %s. If one of them names the patient, call it patient.", file, unused)
                 return (columns, len(row)), rows[index + 1 :]
     raise MMSCAError(f"{file} has no header like case,t1,t1ce,t2,flair,seg. It must be saved as CSV UTF-8.")
