@@ -1,5 +1,6 @@
 """Starting a process of our own quickly."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """torch and nnU-Net make many lasting objects, which Python would search for garbage over and over, and at exit."""
+    """torch and nnU-Net make many lasting objects, which Python would search for garbage over and over."""
     gc.disable()
     modules = len(sys.modules)
     try:
@@ -16,4 +17,5 @@ def importing() -> Iterator[None]:
     finally:
         if len(sys.modules) > modules:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # Or the triton of torch 2.15 prints its objects as leaks.
         gc.enable()
