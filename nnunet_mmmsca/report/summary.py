@@ -45,28 +45,27 @@ def verdicts(comparison: Comparison) -> list[Verdict]:
 
 
 def method(comparison: Comparison) -> str:
-    if all(math.isnan(found[-1].low) for found in comparison.differences.values()):
-        return "A point is 0.01 Dice." if comparison.gains else ""
-    count = len(comparison.gains)
+    if not (count := len(comparison.gains)):
+        return ""
     widened = f", widened to {100 - 5 / count:.3g}% because {count} models are compared with the baseline" * (count > 1)
     seeds = (
         "Scores are means over the seeds, whose own spread it leaves out. Curves and pictures are the first seed's."
         if "seed" in comparison.runs
         else "With one run per fold, the variance between seeds is not measured."
     )
-    return (
-        f"A point is 0.01 Dice. In brackets is the paired 95% bootstrap interval over patients{widened}; it alone "
-        f"decides the verdict. {seeds}"
+    interval = (
+        f" In brackets is the paired 95% bootstrap interval over patients{widened}; it alone decides the verdict."
     )
+    shown = not all(math.isnan(found[-1].low) for found in comparison.differences.values())
+    return f"A point is 0.01 Dice.{interval * shown} {seeds}"
 
 
 def scope(comparison: Comparison) -> str:
     baseline, cases = comparison.models[0], comparison.cases
     patients = cases["patient"].nunique()
     scans = f"{len(cases)} scans of " if len(cases) > patients else ""
-    stock = " StockTrainer is nnU-Net's own network and training." * any(
-        n.startswith("StockTrainer") for n in comparison.names
-    )
+    has_stock = any(name.startswith("StockTrainer") for name in comparison.names)
+    stock = " StockTrainer is nnU-Net's own network and training." * has_stock
     return (
         f"{scans}{patients} {'phantoms' if baseline.dataset.get('synthetic') else 'patients'} at "
         f"{sizes(baseline.plans['original_median_spacing_after_transp'])} mm, in {_folds(comparison.folds)}. "
