@@ -10,6 +10,7 @@ from preprocessed import write_preprocessed
 from nnunet_mmmsca.brats.phantoms import write_phantom
 
 
+@pytest.mark.slow
 def test_bench_train_prints_ratios_and_leaves_the_users_folders_alone(mmsca, tmp_path, monkeypatch):
     write_preprocessed(tmp_path)
     for name in FOLDERS:

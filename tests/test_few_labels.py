@@ -53,6 +53,7 @@ def test_shares_are_nested_and_keep_a_patient_whole(patients, one, other):
     assert not {case[:-4] for case in small} & {case[:-4] for case in rest}
 
 
+@pytest.mark.slow
 def test_a_study_draws_the_label_efficiency_with_and_without_pretraining(mmsca, study):
     brief(study)
     flags = ("-f", 0, "--epochs", 1, "-tr", "MMSCATrainer", "-device", "cpu", "--label-fraction", 0.25, 1, "--pretrain")
