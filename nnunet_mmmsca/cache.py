@@ -10,7 +10,7 @@ from typing import Any
 
 from nnunet_mmmsca.files import read_whole_json, write_bytes
 
-FORMAT = 1  # Raise this when a score's definition changes.
+FORMAT = 2  # Raise this when a score's definition changes.
 
 
 class Cache:
@@ -27,10 +27,14 @@ class Cache:
         return self.known[key]
 
 
+def cache_file(output: Path) -> Path:
+    return output.with_name(f".{output.name}.cache")
+
+
 @contextmanager
 def cache_beside(output: Path) -> Iterator[Cache]:
     """A run that fails also keeps what it computed."""
-    file = output.with_name(f".{output.name}.cache")
+    file = cache_file(output)
     cache = Cache(read_whole_json(file) or {})
     before = len(cache.known)
     try:

@@ -11,6 +11,19 @@ class DivergedError(MMSCAError):
     """A training's loss or weights are no longer finite."""
 
 
+class UnexpectedError(MMSCAError):
+    """A failure that no check of the input explains, such as a full disk."""
+
+
+def explained(error: Exception, subject: object) -> MMSCAError:
+    """Any failure as a message. The traceback is dropped, because it would keep a case's voxels in memory."""
+    if isinstance(error, MMSCAError):
+        return type(error)(str(error))
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch raises a RuntimeError.
+        return UnexpectedError(f"{subject} needs more memory than there is. Crop it to the brain, or give it more.")
+    return UnexpectedError(f"{subject} failed with {type(error).__name__}: {' '.join(str(error).split())}")
+
+
 def raise_if_any(problems: Sequence[str], *, advice: str = "") -> None:
     """Report all the problems at once, so that the user can fix them in one go."""
     if problems:

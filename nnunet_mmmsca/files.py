@@ -2,14 +2,23 @@
 
 import json
 import os
+import re
 import secrets
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from nnunet_mmmsca.errors import MMSCAError
+
+_SCRATCH = re.compile(r"\.(partial|unpacked)-\w{8}")
+_IN_USE = ".lock"
+_SECONDS_TO_LOCK = 60  # An empty scratch folder may be one whose process has only just made it.
 
 
 @contextmanager
@@ -29,11 +38,34 @@ def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill. It becomes `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
-        partial = Path(scratch, path.name)  # The scratch folder itself is readable by its owner only.
+    with scratch_folder(path.parent) as scratch:
+        partial = scratch / path.name  # The scratch folder itself is readable by its owner only.
         partial.mkdir()
         yield partial
         partial.rename(path)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a hidden folder that lasts for the block. If its process is killed, the next one here removes it."""
+    remove_abandoned_scratch(parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=".partial-", dir=parent, ignore_cleanup_errors=True) as scratch,
+        FileLock(Path(scratch, _IN_USE)),
+    ):
+        yield Path(scratch)
+
+
+def remove_abandoned_scratch(parent: Path) -> None:
+    for folder in parent.glob(".*-*"):
+        with suppress(OSError):  # It is in use, has just been removed, or is another user's.
+            if _SCRATCH.fullmatch(folder.name) and (any(folder.iterdir()) or _age(folder) > _SECONDS_TO_LOCK):
+                FileLock(folder / _IN_USE, timeout=0).acquire().lock.release()
+                shutil.rmtree(folder)
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
 
 
 def write_bytes(path: Path, content: bytes, *, shared: bool = False) -> None:

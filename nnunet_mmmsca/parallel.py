@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.errors import MMSCAError, explained, raise_if_any
 
 MAX_THREADS = 32  # Each holds a case, and they share one interpreter.
 
@@ -29,8 +29,8 @@ def try_cases(
     def attempt(case: Item) -> Result | MMSCAError:
         try:
             return work(case)
-        except MMSCAError as error:
-            return type(error)(str(error))  # The traceback would keep the case's voxels in memory.
+        except Exception as error:
+            return explained(error, getattr(case, "name", case))
 
     pool = ThreadPoolExecutor(min(usable_cores(), most))
     try:

@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import FOLDERS, NEEDS_GPU, run
+from helpers import DATASET, FOLDERS, NEEDS_GPU, edit, run
 from hypothesis import settings
 from preprocessed import trainer_factory
 
+from nnunet_mmmsca.brats.phantoms import write_phantom
 from nnunet_mmmsca.cli.main import main
+from nnunet_mmmsca.inference.postprocessing import PLANS_KEY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -83,3 +85,34 @@ def study(finished_study, tmp_path):
 @pytest.fixture
 def make_trainer(tmp_path, monkeypatch):
     return trainer_factory(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def copy_model(finished_study, tmp_path):
+    def copy(trainer="MMSCATrainer", to="models"):
+        source = next((finished_study / "nnUNet_results" / DATASET).glob(f"{trainer}__nnUNetPlans*"))
+        model = shutil.copytree(source, tmp_path / to / source.name, ignore=shutil.ignore_patterns("validation"))
+        edit(model / "plans.json", lambda plans: plans.pop(PLANS_KEY))
+        return model
+
+    return copy
+
+
+@pytest.fixture
+def model(copy_model):
+    return copy_model()
+
+
+@pytest.fixture
+def case(tmp_path):
+    return write_phantom(tmp_path / "in", "BraTS2021_00100", seed=100)
+
+
+@pytest.fixture
+def predict(mmsca, model, tmp_path):
+    def call(*arguments, to="out", models=(model,), **options):
+        quick = ("--disable_tta", "-device", "cpu")
+        output = mmsca("predict", *arguments, "-m", *models, "-o", tmp_path / to, *quick, **options)
+        return output if options.get("fails") else tmp_path / to
+
+    return call

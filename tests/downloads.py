@@ -1,10 +1,15 @@
 """Phantom downloads, and ways to store them differently."""
 
 import gzip
+import shutil
+import tempfile
+from pathlib import Path
 
 import nibabel
 import numpy as np
 from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
+
+from nnunet_mmmsca.brats.phantoms import write_phantom
 
 SUFFIXES = ("t1", "t1ce", "t2", "flair")
 
@@ -42,3 +47,19 @@ def as_decathlon(case, root, name, *, order=("flair", "t1", "t1ce", "t2")):
     for folder, array in (("imagesTr", np.stack(channels, -1).astype(np.float32)), ("labelsTr", labels)):
         (root / folder).mkdir(parents=True, exist_ok=True)
         nibabel.save(nibabel.Nifti1Image(array, images[0].affine), root / folder / f"{name}.nii.gz")
+
+
+def as_nnunet(case, folder, order=SUFFIXES, *, name=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    for channel, suffix in enumerate(order):
+        shutil.copy(case / f"{case.name}_{suffix}.nii.gz", folder / f"{name or case.name}_000{channel}.nii.gz")
+    return folder
+
+
+def write_as(root, pattern, *, seed, suffixes=(*SUFFIXES, "seg"), shape=(20, 20, 14)):
+    """A phantom in the labels of 2021, whose files are `pattern` with each suffix for `{}`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        case = write_phantom(Path(scratch), "BraTS2021_0", seed=seed, shape=shape)
+        for own, suffix in zip((*SUFFIXES, "seg"), suffixes, strict=False):
+            (target := root / pattern.replace("{}", suffix)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(case / f"BraTS2021_0_{own}.nii.gz", target)

@@ -1,12 +1,20 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from helpers import edit
 from hypothesis import given
 from hypothesis import strategies as st
 from results_folders import save, write_model
 
+from nnunet_mmmsca import Segmenter
+from nnunet_mmmsca.brats.masks import Mask
+from nnunet_mmmsca.brats.phantoms import write_phantom
+from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
+from nnunet_mmmsca.scoring.probabilities import keep_piece_probabilities
 
 
 def tumour(*, speck=0, enhancing=0):
@@ -35,10 +43,84 @@ def test_postprocessing_only_removes_and_a_second_time_changes_nothing(seed, com
     assert ((once == labels) | ((once == 0) & (labels != 4)) | ((once == 2) & (labels == 3))).all()
 
 
-def test_the_mildest_thresholds_that_clean_the_predictions_are_stored(mmsca, tmp_path):
-    model = write_model(tmp_path, "nnUNetTrainer", tumour(speck=60, enhancing=30), reference=tumour())
-    assert "other folds" in mmsca("postprocess", model)
-    assert json.loads((model / "plans.json").read_text())[PLANS_KEY] == {"component_mm3": 100, "enhancing_mm3": 50}
+def stored(model):
+    return Thresholds(**json.loads((model / "plans.json").read_text())[PLANS_KEY])
+
+
+def cases(count, prefix="BraTS2021_{:05d}"):
+    return [prefix.format(number) for number in range(count)]
+
+
+NOISY, TWO_FOLDS = tumour(speck=60, enhancing=30), {0: cases(20)[:10], 1: cases(20)[10:]}
+
+
+@pytest.mark.parametrize("folds", [TWO_FOLDS, {0: cases(20)}], ids=["two folds", "one fold"])
+def test_the_mildest_thresholds_that_clean_the_predictions_are_stored(mmsca, tmp_path, folds):
+    model = write_model(tmp_path, "nnUNetTrainer", NOISY, reference=tumour(), folds=folds)
+    assert ("other folds" in mmsca("postprocess", model)) == (len(folds) > 1)
+    assert stored(model) == Thresholds(100, 50)
+
+
+def test_nothing_is_learnt_from_few_patients_or_from_a_gain_in_one_fold_alone(mmsca, tmp_path):
+    few = write_model(tmp_path, "Few", NOISY, reference=tumour(), folds={0: cases(2)})
+    write_model(tmp_path, "Lucky", NOISY, reference=tumour(), folds={0: TWO_FOLDS[0]})
+    lucky = write_model(tmp_path, "Lucky", tumour(), reference=tumour(), folds={1: TWO_FOLDS[1]})
+    output = mmsca("postprocess", few, lucky)
+    assert "2 patients are too few" in output and "20 patients show no gain" in output
+    assert stored(few) == stored(lucky) == Thresholds()
+
+
+def test_nothing_that_counts_as_a_metastasis_is_learnt_away(mmsca, tmp_path):
+    folds = {0: cases(20, "BraTS-MET-{:05d}-000")}
+    mmsca("postprocess", model := write_model(tmp_path, "nnUNetTrainer", NOISY, reference=tumour(), folds=folds))
+    assert stored(model) == Thresholds()
+
+
+def two_foci():
+    """The second, of 384 mm³, is too large to go for its size."""
+    labels = tumour(enhancing=30)
+    labels[:, :8, 12:] = 1
+    return labels
+
+
+@pytest.mark.parametrize(("probability", "threshold"), [(0.65, 0.7), (0.85, 0)])
+def test_a_large_piece_goes_only_if_the_model_is_unsure_of_it(mmsca, tmp_path, probability, threshold):
+    model = write_model(tmp_path, "nnUNetTrainer", two_foci(), reference=tumour(enhancing=30), folds=TWO_FOLDS)
+    outputs = np.float32([two_foci() >= value for value in (1, 2, 3)])
+    outputs[0, :, :8, 12:] = probability
+    scheme = Scheme.of_predictions(json.loads((model / "dataset.json").read_text()))
+    for file in model.glob("*/validation/*.nii.gz"):
+        np.savez(
+            whole := file.with_name(file.name.replace(".nii.gz", ".npz")), probabilities=outputs.transpose(0, 3, 2, 1)
+        )
+        if file.parts[-3] == "fold_0":  # As a study leaves them.
+            keep_piece_probabilities(Mask(file, scheme))
+            whole.unlink()
+    mmsca("postprocess", model)
+    assert stored(model) == Thresholds(probability=threshold)
+    cleaned = stored(model).apply(two_foci(), voxel_mm3=1, tumour=outputs[0])
+    assert np.array_equal(cleaned, tumour(enhancing=30) if threshold else two_foci())
+
+
+def test_a_stored_model_is_held_to_the_limits_of_the_tumour_at_hand(model, case):
+    edit(model / "plans.json", lambda plans: plans.update({PLANS_KEY: {"component_mm3": 5000, "enhancing_mm3": 1000}}))
+    segmenter = Segmenter(model, mirror=False)
+    assert segmenter.segment(case).thresholds == Thresholds(250, 250)
+    assert segmenter.segment(case, edition="2023-MET").thresholds == Thresholds(2, 2)
+    metastasis = write_phantom(case.parent, "BraTS-MET-00001-000", seed=1)
+    assert segmenter.segment(metastasis, edition="2021").thresholds == Thresholds(2, 2)
+    edit(model / "dataset.json", lambda dataset: dataset.update(description="BraTS 2023-MET"))
+    assert Segmenter(model).thresholds == Thresholds(2, 2)
+
+
+def test_prediction_judges_a_piece_by_the_probability_of_the_whole_tumour(model, case):
+    result = Segmenter(model, mirror=False).segment(case)
+    (opinion,) = result.opinions
+    logits = torch.full_like(opinion.folds[0], -9)
+    logits[0, 8:16, 8:16, 8:16], logits[0, 2:4, 2:4, 2:4], logits[0, 2:4, 18:20, 2:4] = 9, 9, 0.5
+    result = replace(result, opinions=[replace(opinion, folds=[logits])])
+    sizes = [np.count_nonzero(replace(result, thresholds=Thresholds(probability=p)).tissues) for p in (0, 0.8)]
+    assert sizes == [8**3 + 2 * 2**3, 8**3 + 2**3]
 
 
 @pytest.mark.parametrize(("other_fold", "after"), [(tumour(enhancing=30), "1.000"), (tumour(), "0.833")])

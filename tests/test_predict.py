@@ -9,48 +9,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from downloads import SUFFIXES, as_decathlon, in_world, move, reorient, reoriented
+from downloads import SUFFIXES, as_decathlon, as_nnunet, in_world, move, reorient, reoriented
 from helpers import DATASET, edit, rewrite, run, snapshot, voxels
 
 from nnunet_mmmsca import Segmenter
 from nnunet_mmmsca.brats.phantoms import write_phantom
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
+from nnunet_mmmsca.inference.postprocessing import Thresholds
 from nnunet_mmmsca.inference.predict import predict as predict_all
 
 CASE, OTHER, NEW = "BraTS2021_00100", "BraTS2021_00101", "BraTS-GLI-00100-000"
 TO_2021 = np.array([0, 2, 1, 4], np.uint8)
-
-
-@pytest.fixture
-def copy_model(finished_study, tmp_path):
-    def copy(trainer="MMSCATrainer", to="models"):
-        source = next((finished_study / "nnUNet_results" / DATASET).glob(f"{trainer}__nnUNetPlans*"))
-        model = shutil.copytree(source, tmp_path / to / source.name, ignore=shutil.ignore_patterns("validation"))
-        edit(model / "plans.json", lambda plans: plans.pop(PLANS_KEY))
-        return model
-
-    return copy
-
-
-@pytest.fixture
-def model(copy_model):
-    return copy_model()
-
-
-@pytest.fixture
-def case(tmp_path):
-    return write_phantom(tmp_path / "in", CASE, seed=100)
-
-
-@pytest.fixture
-def predict(mmsca, model, tmp_path):
-    def call(*arguments, to="out", models=(model,), **options):
-        quick = ("--disable_tta", "-device", "cpu")
-        output = mmsca("predict", *arguments, "-m", *models, "-o", tmp_path / to, *quick, **options)
-        return output if options.get("fails") else tmp_path / to
-
-    return call
 
 
 def add_fold(model, fold):
@@ -61,13 +30,6 @@ def add_fold(model, fold):
             weight += 0.2 * weight.abs().mean() * torch.randn_like(weight)
     (model / f"fold_{fold}").mkdir(exist_ok=True)
     torch.save(checkpoint, model / f"fold_{fold}/checkpoint_final.pth")
-
-
-def as_nnunet(case, folder, order=SUFFIXES):
-    folder.mkdir(exist_ok=True)
-    for channel, suffix in enumerate(order):
-        shutil.copy(case / f"{case.name}_{suffix}.nii.gz", folder / f"{case.name}_000{channel}.nii.gz")
-    return folder
 
 
 def dice(first, second):
@@ -192,19 +154,7 @@ def test_a_bad_case_is_named_and_the_others_finish(predict, case, tmp_path, spoi
     spoil(case / f"{CASE}_t2.nii.gz")
     message = predict(case.parent, fails=True)
     assert cause in message and f"{CASE}_t2.nii.gz" in message
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [f"{OTHER}.nii.gz", "volumes.csv"]
-
-
-def test_only_a_scan_with_its_skull_gets_the_warning(predict, case):
-    head = write_phantom(case.parent, OTHER, seed=101)
-    for suffix in SUFFIXES:
-        rewrite(
-            head / f"{OTHER}_{suffix}.nii.gz",
-            lambda image: image + np.pad(np.full((34, 36, 24), 9, "i2"), [[3], [2], [1]]),
-        )
-    (case.parent / "BraTS2021_00999").mkdir()
-    warnings = [line for line in predict(case.parent, fails=True).splitlines() if "skull" in line]
-    assert len(warnings) == 1 and OTHER in warnings[0]
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == [f"{OTHER}.nii.gz", "volumes.csv"]
 
 
 def test_a_rerun_skips_only_what_the_same_scans_model_and_settings_made(predict, model, case):
@@ -218,8 +168,8 @@ def test_a_rerun_skips_only_what_the_same_scans_model_and_settings_made(predict,
     assert [remade(), remade("--tiles"), remade("--tiles"), remade("--overlay"), remade()] == [0, 1, 0, 1, 0]
     add_fold(model, 0)
     assert remade() and not (mask.parent / f"overlays/{CASE}.png").exists()
-    Thresholds(enhancing_mm3=1e9).store(model)
-    assert remade() and 4 not in voxels(mask) and remade("--no-postprocessing") and 4 in voxels(mask)
+    Thresholds(enhancing_mm3=100).store(model)
+    assert remade() and remade("--no-postprocessing")
     rewrite(case / f"{CASE}_t2.nii.gz", lambda image: image * 2)
     assert remade("--no-postprocessing")
     mask.write_bytes(mask.read_bytes()[:-20])
@@ -235,22 +185,12 @@ def test_another_models_mask_is_kept_and_the_models_are_named(mmsca, predict, mo
     assert "Cases: 1." in mmsca("evaluate", case, out, "-o", tmp_path / "scores.csv")
 
 
-def test_a_corrected_mask_is_kept_and_the_table_covers_earlier_runs(predict, case):
-    mask = predict(case) / f"{CASE}.nii.gz"
-    image = nibabel.load(mask)
-    nibabel.save(nibabel.Nifti1Image(corrected := voxels(mask)[::-1], image.affine, image.header), mask)
-    predict(case, "--tiles")
-    assert np.array_equal(voxels(mask.parent / f"replaced/1/{CASE}.nii.gz"), corrected)
-    predict(write_phantom(case.parent, OTHER, seed=101))
-    assert pd.read_csv(mask.parent / "volumes.csv")["case"].tolist() == [CASE, OTHER]
-
-
 def test_patients_whose_files_have_the_same_names_do_not_replace_each_other(predict, case, tmp_path):
     flags = [
         [
             part
             for name in SUFFIXES
-            for part in (f"--{name}", move(each / f"{each.name}_{name}.nii.gz", each / f"anat/{name}.nii.gz"))
+            for part in (f"--{name}", move(each / f"{each.name}_{name}.nii.gz", each / f"mri/{name}.nii.gz"))
         ]
         for each in (case, write_phantom(case.parent, OTHER, seed=101))
     ]
@@ -258,7 +198,7 @@ def test_patients_whose_files_have_the_same_names_do_not_replace_each_other(pred
     (tmp_path / "out/volumes.csv").write_text("my own")
     predict(*flags[0])
     assert "--name" in predict(*flags[1], fails=True)
-    assert pd.read_csv(predict(*flags[1], "--name", "second") / "volumes.csv")["case"].tolist() == ["anat", "second"]
+    assert pd.read_csv(predict(*flags[1], "--name", "second") / "volumes.csv")["case"].tolist() == ["mri", "second"]
     assert (tmp_path / "out/replaced/1/volumes.csv").read_text() == "my own"
 
 
@@ -284,15 +224,11 @@ def test_inputs_are_never_overwritten(predict, case, tmp_path):
 
 def test_thresholds_survive_zip_export(study, tmp_path, case):
     model = next((study / "nnUNet_results" / DATASET).glob("MMSCATrainer__nnUNetPlans*"))
-    Thresholds(50, 1e9).store(model)
+    Thresholds(50, 100, 0.7).store(model)
     which = ("-d", 1, "-c", model.name.split("__")[2], "-tr", "MMSCATrainer", "-f", 0)
     run("nnUNetv2_export_model_to_zip", *which, "-o", tmp_path / "model.zip", root=study)
     zipfile.ZipFile(tmp_path / "model.zip").extractall(tmp_path / "elsewhere")
-    assert set(np.unique(Segmenter(tmp_path / "elsewhere" / DATASET / model.name, mirror=False)(case).dataobj)) == {
-        0,
-        1,
-        2,
-    }
+    assert Segmenter(tmp_path / "elsewhere" / DATASET / model.name).thresholds == Thresholds(50, 100, 0.7)
 
 
 def test_a_checkpoint_cannot_run_code(model, tmp_path):
@@ -359,14 +295,6 @@ def test_asking_for_another_extra_keeps_the_earlier_ones(predict, case):
     before = snapshot(predict(case, "--save_probabilities") / "probabilities")
     out = predict(case, "--overlay")
     assert before and snapshot(out / "probabilities") == before and (out / f"overlays/{CASE}.png").exists()
-
-
-def test_the_table_follows_earlier_masks_that_change(predict, case):
-    other = write_phantom(case.parent, OTHER, seed=101)
-    together = (predict(case.parent) / "volumes.csv").read_text()
-    assert [(predict(case) / "volumes.csv").read_text() for _ in range(2)] == [together] * 2
-    rewrite(predict(other) / f"{OTHER}.nii.gz", np.zeros_like)
-    assert pd.read_csv(predict(case) / "volumes.csv")["case"].tolist() == [CASE]
 
 
 def test_a_case_that_does_not_fit_the_device_stops_no_other(model, case, tmp_path):

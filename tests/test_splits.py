@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nnunetv2.utilities.crossval_split import generate_crossval_split
 
-from nnunet_mmmsca.brats.editions import patient_of
+from nnunet_mmmsca.brats.names import patient_of
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.phantoms import write_phantom
 from nnunet_mmmsca.brats.records import was_made_from
@@ -120,12 +120,13 @@ def test_a_test_fraction_and_the_papers_split_hold_out_whole_patients(convert, t
     assert "none to train on" in convert(tmp_path / "in", "--test-fraction", 0.99, fails=True)
 
 
-def test_a_users_own_folds_are_kept_and_their_leaks_named(convert, tmp_path):
+def test_a_users_own_folds_are_kept_and_may_leak_only_on_request(convert, tmp_path):
     names = two_scans_each(3)
     write(tmp_path / "in", names)
     own = [{"train": names[:3], "val": names[3:]}, {"train": names[2:], "val": names[:2]}]
     (file := tmp_path / "own.json").write_text(json.dumps(own))
-    assert read(convert(tmp_path / "in", "--splits", file)) == own
+    assert "--allow-leaks" in convert(tmp_path / "in", "--splits", file, fails=True)
+    assert read(convert(tmp_path / "in", "--splits", file, "--allow-leaks")) == own
     assert convert.log.count("leaks a patient") == 1 and f"on {names[3]} and trains on {names[2]}" in convert.log
     file.write_text(json.dumps([{"train": names, "val": ["BraTS-GLI-00009-000"]}]))
     assert "BraTS-GLI-00009-000" in convert(tmp_path / "in", "--splits", file, fails=True)

@@ -44,9 +44,9 @@ def _row(model: Model, folds: Sequence[int], device: str) -> str:
     references = find_references(model, predictions, None)
     with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as scratch:
         for fold in folds:
-            segmenter = Segmenter(model.folder, folds=fold, device=device, postprocess=False)
+            segmenter = Segmenter(model.folder, folds=fold, device=device, postprocess=False, allow_unprepared=True)
             predict_cases(segmenter, _scans(model, fold, segmenter), OutputFolder(Path(scratch)))
-        masks = find_masks(read_source(Path(scratch)), advice="")
+        masks = find_masks(read_source(Path(scratch)), flag="the header")
         ours = _mean_dice([Pair(case, reference, masks[case]) for case, reference in references.items()])
     theirs = _mean_dice(list(pair_up(model, predictions, references).values()))
     difference = paired_difference(ours - theirs, describe_cases(model, references)["patient"])

@@ -88,7 +88,7 @@ def _generate(scratch: Path) -> tuple[Path, Path]:
     reference, prediction, random = scratch / "reference", scratch / "prediction", np.random.default_rng(0)
     write_phantoms(reference, count=GENERATED_CASES, shape=BRATS_SHAPE)
     prediction.mkdir()
-    for case, mask in find_masks(read_source(reference), advice="").items():
+    for case, mask in find_masks(read_source(reference), flag="a dataset.json").items():
         volume = Volume.read(mask.path)
         labels = np.roll(volume.voxels, (2, -1, 1), axis=(0, 1, 2))
         for x, y, z in random.integers((55, 40, 10), (180, 195, 140), (FALSE_LESIONS, 3)):

@@ -90,7 +90,7 @@ def _write_inputs(segmenter: Segmenter, source: Path, root: Path, counts: Sequen
                 if number < count:
                     (folder := root / f"scans {count}").mkdir(exist_ok=True)
                     (folder / f"scan{number}_{channel:04d}.nii.gz").write_bytes(
-                        compress(volume.image_of(volume.voxels))
+                        compress(volume.image_of(volume.voxels, in_mm=True))
                     )
     return volume.voxels.shape
 

@@ -14,7 +14,7 @@ from typing import IO, Literal, NamedTuple
 
 from tqdm import tqdm
 
-from nnunet_mmmsca.brats.names import nifti_stem
+from nnunet_mmmsca.brats.names import image_stem
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.parallel import progress_style
 
@@ -77,7 +77,7 @@ def _write(member: _Member, target: Path, archive: Path) -> None:
     path = target.joinpath(*name.parts)
     if member.kind == "folder":
         path.mkdir(parents=True, exist_ok=True)
-    elif nifti_stem(path.name) or is_archive(path) or path.suffix.lower() in (".csv", ".json"):
+    elif image_stem(path.name) or is_archive(path) or path.suffix.lower() in (".csv", ".json"):
         if member.kind == "link" or (content := member.open()) is None:
             raise MMSCAError(
                 f"In {archive}, {member.name!r} is a link or a device. If you trust it, unpack it yourself."

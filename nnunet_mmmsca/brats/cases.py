@@ -2,21 +2,30 @@
 
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_mmmsca.brats.descriptions import described_channels, described_patient
 from nnunet_mmmsca.brats.doubts import Neighbours
-from nnunet_mmmsca.brats.editions import CHANNELS, DECATHLON_CHANNELS, MASK_SUFFIX, Edition, edition_of, official_name
-from nnunet_mmmsca.brats.labelling import Labelling, label_groups, require_one_kind
-from nnunet_mmmsca.brats.layouts import Group, merge
-from nnunet_mmmsca.brats.names import MASK, STACK, classify, is_case_name, nifti_stem
+from nnunet_mmmsca.brats.editions import (
+    CHANNELS,
+    DECATHLON,
+    DECATHLON_CHANNELS,
+    MASK_SUFFIX,
+    Edition,
+    edition_of,
+    official_name,
+    require_edition,
+)
+from nnunet_mmmsca.brats.labelling import LabelConflictError, LabelResolver
+from nnunet_mmmsca.brats.layouts import Group, format_advice, merge, passed_over
+from nnunet_mmmsca.brats.names import MASK, STACK, classify, image_stem, is_case_name
 from nnunet_mmmsca.brats.options import ConversionOptions
-from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.brats.schemes import Scheme, mapped_scheme
 from nnunet_mmmsca.brats.sources import Source
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.errors import MMSCAError, listed
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +43,7 @@ class Case:
     scheme: Scheme | None = None
     patient: str | None = None
     may_lack: bool = False  # Whether a sequence may be absent: without a file, or all zeros.
+    patient_above: str | None = None  # In a table whose blank cells may mean "as above".
 
     @property
     def files(self) -> list[Path]:
@@ -60,40 +70,46 @@ def find_scans(
 ) -> Found:
     """Cases to segment. `numbering` is the meaning of `_0000` and so on where no `dataset.json` gives it."""
     found, neighbours = Found(), Neighbours(sources) if may_lack else None
-    for group, labelling, _ in _pooled(sources, (), ()):
+    for group, labels in _pooled(sources, (), ()):
         try:
-            images, stack = _images(group, labelling.edition, channels, numbering, neighbours)
+            images, stack = _images(group, edition := labels.edition(group), channels, numbering, neighbours)
             found.cases.append(
-                Case(group.name, images, labelling.edition, stack, patient=group.patient, may_lack=may_lack)
+                Case(group.name, images, edition, stack, None, None, group.patient, may_lack, group.patient_above)
             )
         except MMSCAError as error:
             found.problems[group.name] = str(error)
     return found
 
 
-def find_labelled(sources: Sequence[Source], options: ConversionOptions) -> Found:
-    """Cases to train on."""
+def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, converted: bool = False) -> Found:
+    """Cases to train on. Labels that are unknown or disputed stop everything: skipping such cases mends nothing.
+
+    The labels of sources that a stored dataset was `converted` from are not questioned again.
+    """
     found, neighbours = Found(), Neighbours(sources) if options.allow_missing else None
     unknown: list[Case] = []
-    for group, labelling, source in _pooled(sources, options.editions, options.label_maps):
+    for group, labels in _pooled(sources, options.editions, options.label_maps):
         try:
-            if not group.masks and group.files and not _needs_mask(group, source):
+            if not group.masks and group.files and not _needs_mask(group, labels.source):
                 found.unlabelled.append(group.name)
                 continue
-            images, stack = _images(group, labelling.edition, CHANNELS, None, neighbours)
+            images, stack = _images(group, edition := labels.edition(group), CHANNELS, None, neighbours)
             if not group.masks:
-                raise _missing(group, labelling.edition, [MASK])
-            scheme = labelling.scheme_of(mask := group.only(group.mask_role))
+                raise _missing(group, edition, [MASK])
+            mask, scheme = group.only(group.mask_role), labels.scheme(group, converted=converted)
             patient = group.patient or described_patient(mask.parent, group.name)
-            known = scheme and scheme.is_only_brats and not scheme.ignored
-            case = Case(group.name, images, labelling.edition, stack, mask, scheme, patient, options.allow_missing)
-            (found.cases if known else unknown).append(case)
+            case = Case(
+                group.name, images, edition, stack, mask, scheme, patient, options.allow_missing, group.patient_above
+            )
+            (found.cases if scheme and scheme.is_only_brats and not scheme.ignored else unknown).append(case)
+        except LabelConflictError:
+            raise
         except MMSCAError as error:
             found.problems[group.name] = str(error)
     if unknown:
         raise MMSCAError(
             f"Cannot tell what the labels of {unknown[0].name} in {unknown[0].mask} mean ({len(unknown)} such cases): "
-            "it is not named as in an edition that we know, and no dataset.json declares just BraTS's tissues. "
+            "it is not named as in a download that we know, and no dataset.json declares just BraTS's tissues. "
             "Give --edition, or a --label-map such as 1=necrosis,2=oedema,3=enhancing."
         )
     return found
@@ -109,34 +125,61 @@ def case_of_files(images: Mapping[str, Path], name: str | None = None) -> Case:
     named, path = next(zip(names.values(), paths.values(), strict=True))
     if name is not None and not is_case_name(name):
         raise MMSCAError(f"A case needs a name that a file can have, not {name!r}.")
-    own = official_name(named.case if named else nifti_stem(path.name) or path.stem)
+    own = official_name(named.case if named else image_stem(path.name) or path.stem)
     return Case(name or own, images, edition_of(name or own) or edition_of(own))
+
+
+@dataclass(frozen=True)
+class _SourceLabels:
+    source: Source
+    resolver: LabelResolver
+    given_edition: Edition | None
+
+    def scheme(self, group: Group, *, converted: bool) -> Scheme | None:
+        if not converted:
+            return self.resolver.scheme(group)
+        with suppress(LabelConflictError):
+            if scheme := self.resolver.scheme(group):
+                return scheme
+        edition = self.edition(group)  # A dataset of format 1 took the flag's word, or else the name's.
+        return self.resolver.given or (Scheme.of_edition(edition) if edition else None)
+
+    def edition(self, group: Group) -> Edition | None:
+        return self.given_edition or self.resolver.edition(group)
 
 
 def _pooled(
     sources: Sequence[Source], editions: Sequence[str], label_maps: Sequence[str]
-) -> list[tuple[Group, Labelling, Source]]:
-    first: dict[str, tuple[Labelling, Source]] = {}
+) -> list[tuple[Group, _SourceLabels]]:
+    """Each case once, with the source that its mask comes from."""
+    first: dict[str, _SourceLabels] = {}
     ranks: dict[str, tuple[bool, bool]] = {}
-    overridden: dict[tuple[str | None, str | None], list[Group]] = defaultdict(list)
     choices = _per_source(editions, sources, "--edition"), _per_source(label_maps, sources, "--label-map")
     for source, edition, label_map in zip(sources, *choices, strict=True):
-        if not any(group.has_images for group in source.groups):
-            raise MMSCAError(
-                f"{source.given} holds no BraTS case: no file in it is named like BraTS2021_00000_t1.nii.gz, "
-                "BraTS-GLI-00000-000-t1n.nii.gz, CASE/t1.nii.gz, t1/CASE.nii.gz or CASE_0000.nii.gz."
-            )
-        labellings = label_groups(source.groups, edition=edition, label_map=label_map)
-        for group, labelling in zip(source.groups, labellings, strict=True):
+        _require_cases(source)
+        chosen = require_edition(edition) if edition else None
+        given = mapped_scheme(label_map) if label_map else Scheme.of_edition(chosen) if chosen else None
+        flag = "--label-map" if label_map else "--edition" if edition else "--edition or --label-map"
+        labels = _SourceLabels(source, LabelResolver(source.groups, given=given, flag=flag), chosen)
+        for group in source.groups:
             rank = (MASK in group.files, bool(group.masks))  # As `Group.masks` chooses among the sources' masks.
             if rank > ranks.setdefault(key := group.name.casefold(), rank) or key not in first:
-                first[key], ranks[key] = (labelling, source), rank
-            if edition or label_map:
-                overridden[edition, label_map].append(group)
-    for (edition, label_map), covered in overridden.items():
-        require_one_kind(covered, edition=edition, label_map=label_map)
+                first[key], ranks[key] = labels, rank
     groups = merge(group for source in sources for group in source.groups)
-    return [(group, *first[key]) for key, group in sorted(groups.items(), key=lambda item: item[1].name)]
+    return [(group, first[key]) for key, group in sorted(groups.items(), key=lambda item: item[1].name)]
+
+
+def _require_cases(source: Source) -> None:
+    others = [str(path.relative_to(source.path.parent)) for path in passed_over(source.files, source.groups)]
+    advice = f"{format_advice(source.files)} A CSV of paths can name any files."
+    if not any(group.has_images or group.problem for group in source.groups):
+        raise MMSCAError(
+            f"{source.given} holds no BraTS case: no file in it is named like BraTS2021_00000_t1.nii.gz, "
+            "BraTS-GLI-00000-000-t1n.nii.gz, CASE/t1.nii.gz, t1/CASE.nii.gz or CASE_0000.nii.gz."
+            + (f" It has {listed(others, most=5)}.{advice}" if others else "")
+        )
+    if others:
+        log.warning("Passing over scans that are not named as part of a case: %s.%s", listed(others), advice)
 
 
 def _per_source(values: Sequence[str], sources: Sequence[Source], flag: str) -> list[str | None]:
@@ -157,16 +200,14 @@ def _images(
 ) -> tuple[dict[str, Path], tuple[str, ...]]:
     """With `neighbours`, a sequence may be absent unless one of them could be it."""
     if not group.files:
-        raise MMSCAError(f"{group.name} has no scan or mask that is named like one in {group.folder}.")
+        raise MMSCAError(group.problem or f"{group.name} has no scan or mask in {group.folder}.")
     digits = sorted(role for role in group.files if role.isdecimal())
     if STACK in group.files:
         order = described_channels(group.files[STACK][0].parent) or DECATHLON_CHANNELS
         roles = dict.fromkeys(order, STACK)
     elif digits and not group.files.keys() >= set(channels):
-        described = described_channels(group.files[digits[0]][0].parent) or numbering
-        if described is None:
-            raise MMSCAError(f"No dataset.json says which sequence {group.files[digits[0]][0]} is.")
-        roles = {channel: str(index) for index, channel in enumerate(described)}
+        order = _numbered_channels(group, group.files[digits[0]][0], numbering)
+        roles = {channel: str(index) for index, channel in enumerate(order)}
     else:
         roles = {}
     wanted = {channel: roles.get(channel, channel) for channel in channels}
@@ -177,8 +218,29 @@ def _images(
             raise MMSCAError(
                 f"{_missing(group, edition, missing)} If {doubt.name} is that, rename it, or else move it."
             )
+        if other := neighbours.completed_by(group):
+            raise MMSCAError(f"{group.name} may be a sequence of {other.name}, in {group.folder}. Rename or move it.")
     images = {channel: group.only(role) for channel, role in wanted.items() if role not in missing}
     return images, tuple(roles) if STACK in group.files else ()
+
+
+def _numbered_channels(group: Group, file: Path, numbering: Sequence[str] | None) -> tuple[str, ...]:
+    """What `_0000` and so on are. Decathlon cases are split with FLAIR first by some tools, and T1 first by others."""
+    if described := described_channels(file.parent):
+        return described
+    remedy = "Put a dataset.json with their channel_names beside the files, or name them CASE_t1.nii.gz and so on."
+    if numbering is None:
+        raise MMSCAError(f"No dataset.json says which sequence {file} is. {remedy}")
+    if (
+        edition_of(group.name) is DECATHLON
+        and set(numbering) <= set(CHANNELS)
+        and tuple(numbering) != DECATHLON_CHANNELS
+    ):
+        raise MMSCAError(
+            f"{group.name} is the Decathlon's, whose order is {', '.join(DECATHLON_CHANNELS)}, but the model's is "
+            f"{', '.join(numbering)}, so {file} could be either. {remedy}"
+        )
+    return tuple(numbering)
 
 
 def _missing(group: Group, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:

@@ -10,22 +10,24 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from nibabel import Nifti1Image
 from nnunetv2.dataset_conversion.generate_dataset_json import generate_dataset_json
 from nnunetv2.paths import nnUNet_raw
 from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
 
 from nnunet_mmmsca.brats import placement, records
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
-from nnunet_mmmsca.brats.editions import ABSENT_KEY, CHANNELS, PATIENTS_KEY
-from nnunet_mmmsca.brats.identity import Likeness, find_aliases, identify, likeness_of
+from nnunet_mmmsca.brats.checks import require_prepared
+from nnunet_mmmsca.brats.editions import ABSENT_KEY, CHANNELS, PATIENTS_KEY, UNPREPARED_KEY
 from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
 from nnunet_mmmsca.brats.likeness import spans_eras
 from nnunet_mmmsca.brats.options import ConversionOptions
+from nnunet_mmmsca.brats.patients import Likeness, PatientIndex, find_aliases, find_copies, likeness_of
 from nnunet_mmmsca.brats.phantoms import PHANTOM_MARK
 from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.brats.sources import Source, open_sources
-from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress, is_compressed, open_nifti
-from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
+from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress
+from nnunet_mmmsca.errors import MMSCAError, UnexpectedError, listed, raise_if_any
 from nnunet_mmmsca.files import atomic_folder, write_json
 from nnunet_mmmsca.parallel import try_cases
 
@@ -38,6 +40,7 @@ class _Converted:
     files_digest: str
     synthetic: bool
     absent: list[str]
+    unprepared: tuple[str, ...]
 
 
 def convert(
@@ -72,20 +75,18 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
     found = find_labelled(sources, options).for_training()
     aliases = find_aliases(sources)
     own_splits = placement.own_splits(options.splits, found) if isinstance(options.splits, Path) else []
+    index_of = partial(PatientIndex.of_cases, aliases=aliases, similar_names=options.similar_names)
+    index_of({case.name: case for case in found.cases}, {})  # Any question about the names comes before the work.
     with atomic_folder(folder) as staged:
-        converted, skipped = _convert_cases(
-            found, staged, skip_bad=options.skip_bad, allow_missing=options.allow_missing
-        )
+        converted, skipped = _convert_cases(found, staged, options)
         cases = {case.name: case for case in found.cases if case.name in converted}
-        identities = identify(
-            cases,
-            {name: done.likeness for name, done in converted.items()},
-            aliases,
-            needed={name for split in own_splits for side in split.values() for name in side},
-        )
-        placement.drop_copies(staged, identities)
-        patient_of = {name: names[0] for names in identities.patients for name in names}
-        test = placement.split(staged, identities.patients, patient_of, own_splits, options)
+        likenesses = {name: done.likeness for name, done in converted.items()}
+        needed = {name for split in own_splits for side in split.values() for name in side}
+        placement.drop_copies(staged, copies := find_copies(cases, likenesses, aliases, needed=needed))
+        index = index_of(cases, likenesses, settled=cases)
+        patients = sorted([name for name in names if name not in copies] for names in index.patients)
+        patient_of = {name: names[0] for names in patients for name in names}
+        test = placement.split(staged, patients, patient_of, own_splits, options)
         entries = {
             name: {
                 "edition": case.edition and case.edition.name,
@@ -99,15 +100,15 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
             if name in patient_of
         }
         write_json(staged / records.SOURCES_FILE, entries)
-        conversion = {"settings": records.settings_of(options), "skipped": skipped, "copies": identities.copies}
+        conversion = {"settings": records.settings_of(options), "skipped": skipped, "copies": copies}
         write_json(staged / records.CONVERSION_FILE, conversion)
         _describe(staged, [cases[name] for name in entries], converted, len(test), patient_of, labels=labels)
     held_out = f" {len(test)} cases are held out in imagesTs and labelsTs." if test else ""
-    log.info("Converted %d cases of %d patients.%s", len(entries), len(identities.patients), held_out)
+    log.info("Converted %d cases of %d patients.%s", len(entries), len(patients), held_out)
 
 
 def _convert_cases(
-    found: Found, dataset: Path, *, skip_bad: bool, allow_missing: bool
+    found: Found, dataset: Path, options: ConversionOptions
 ) -> tuple[dict[str, _Converted], dict[str, str]]:
     """Returns the sound cases, and the cause of each other."""
     for folder in ("imagesTr", "labelsTr"):
@@ -116,18 +117,21 @@ def _convert_cases(
         log.warning("Leaving out %d cases that a source holds out in labelsTs.", len(found.held_out))
     if found.unlabelled:
         log.warning("Leaving out %d cases that have no mask: %s.", len(found.unlabelled), listed(found.unlabelled))
-    outcomes = try_cases(
-        partial(_convert_case, dataset, coarse_too=spans_eras(found.cases)), found.cases, title="Converting"
+    work = partial(
+        _convert_case, dataset, coarse_too=spans_eras(found.cases), allow_unprepared=options.allow_unprepared
     )
+    outcomes = try_cases(work, found.cases, title="Converting")
+    raise_if_any([str(outcome) for outcome in outcomes if isinstance(outcome, UnexpectedError)])  # No case is to blame.
     by_name = {case.name: outcome for case, outcome in zip(found.cases, outcomes, strict=True)}
     converted = {name: outcome for name, outcome in by_name.items() if isinstance(outcome, _Converted)}
     problems = dict(sorted((found.problems | {n: str(e) for n, e in by_name.items() if n not in converted}).items()))
     contradicted = _contradicted(found.cases, outcomes)
-    if problems and (not skip_bad or not converted or contradicted):
-        advice = "" if skip_bad or contradicted else "--skip-bad leaves bad cases out."
+    if problems and (not options.skip_bad or not converted or contradicted):
+        advice = "" if options.skip_bad or contradicted else "--skip-bad leaves bad cases out."
         if any(isinstance(outcome, UnknownLabelError) for outcome in outcomes):
-            advice = f"If a source has other labels than its names say, give --edition or --label-map. {advice}"
-        if any(" is missing " in problem for problem in problems.values()) and not allow_missing:
+            flags = "--edition or --label-map, once for each source, with auto where its names are right"
+            advice = f"If a source has other labels than its names say, give {flags}. {advice}"
+        if any(" is missing " in problem for problem in problems.values()) and not options.allow_missing:
             advice += " --allow-missing keeps those that only lack a sequence, for MMSCATrainer_robust."
         raise_if_any(list(problems.values()), advice=advice)
     if not converted:
@@ -144,31 +148,31 @@ def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
     return any(count > 1 and count > schemes.count(scheme) / 4 for scheme, count in odd.items())
 
 
-def _convert_case(dataset: Path, case: Case, *, coarse_too: bool) -> _Converted:
+def _convert_case(dataset: Path, case: Case, *, coarse_too: bool, allow_unprepared: bool) -> _Converted:
     scan, tissues = read_labelled(case)
+    unprepared = require_prepared(scan, allow=allow_unprepared)
     grid = next(iter(scan.values()))
     *images, labels = placement.case_files(dataset, case.name)
-    labels.write_bytes(compress(grid.image_of(tissues)))
+    labels.write_bytes(compress(image := grid.image_of(tissues, in_mm=True)))
     for channel, target in zip(CHANNELS, images, strict=True):
-        if channel not in scan:
-            target.write_bytes(compress(grid.image_of(np.zeros(tissues.shape, np.uint8))))
-        elif not case.stack and _can_copy(case.images[channel], grid):
+        if channel in scan and not case.stack and _can_copy(scan[channel], like=image):
             shutil.copyfile(case.images[channel], target)
         else:
-            target.write_bytes(compress(grid.image_of(scan[channel].voxels)))
+            voxels = scan[channel].voxels if channel in scan else np.zeros(tissues.shape, np.uint8)
+            target.write_bytes(compress(grid.image_of(voxels, in_mm=True)))
     return _Converted(
         likeness=likeness_of(scan, coarse_too=coarse_too),
         files_digest=records.files_digest(case),
         synthetic=grid.header["descrip"] == PHANTOM_MARK,
         absent=[channel for channel in CHANNELS if channel not in scan],
+        unprepared=unprepared,
     )
 
 
-def _can_copy(path: Path, grid: Volume) -> bool:
+def _can_copy(volume: Volume, *, like: Nifti1Image) -> bool:
     """nnU-Net rejects a case whose headers differ at all, even by rounding."""
-    with open_nifti(path, header_only=True) as image:
-        zooms = image.header.get_zooms(), grid.image_of(grid.voxels).header.get_zooms()
-        return is_compressed(path) and zooms[0] == zooms[1] and np.array_equal(image.affine, grid.affine)
+    same_zooms = volume.header.get_zooms() == like.header.get_zooms()
+    return volume.verbatim and same_zooms and np.array_equal(volume.header.get_best_affine(), like.affine)
 
 
 def _describe(
@@ -184,6 +188,9 @@ def _describe(
     if absent := {case.name: lacked for case in cases if (lacked := converted[case.name].absent)}:
         named = [f"{case} ({', '.join(lacked)})" for case, lacked in absent.items()]
         log.warning("%d cases lack a sequence, which is written as zeros: %s.", len(absent), listed(named))
+    if unprepared := {case.name: causes for case in cases if (causes := converted[case.name].unprepared)}:
+        named = [f"{case} ({', '.join(causes)})" for case, causes in unprepared.items()]
+        log.warning("%d cases are not prepared as BraTS's are: %s.", len(unprepared), listed(named))
     editions = ", ".join(sorted({case.edition.name if case.edition else "other" for case in cases}))
     scans = Counter(patient_of.values())
     generate_dataset_json(
@@ -198,5 +205,6 @@ def _describe(
         synthetic=synthetic,
         **{PATIENTS_KEY: {name: patient for name, patient in patient_of.items() if scans[patient] > 1}},
         **({ABSENT_KEY: absent} if absent else {}),
+        **({UNPREPARED_KEY: unprepared} if unprepared else {}),
         **declare_labels(labels, cavity=any(case.scheme and case.scheme.has_cavity for case in cases)),
     )

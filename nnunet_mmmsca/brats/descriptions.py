@@ -1,4 +1,4 @@
-"""What a `dataset.json` says of channels and patients. `schemes` reads its labels."""
+"""Finding a `dataset.json`, and what it says of channels and patients. `schemes` reads its labels."""
 
 import functools
 import re
@@ -8,9 +8,21 @@ from typing import Any
 
 from nnunet_mmmsca.brats.editions import CHANNELS, PATIENTS_KEY
 from nnunet_mmmsca.brats.names import role_named
-from nnunet_mmmsca.brats.schemes import dataset_folder
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
+
+_WITHIN_DATASET = re.compile(r"(images|labels|masks?|seg|gt_).*|postprocessed", re.IGNORECASE)
+
+
+def dataset_folder(folder: Path, *, case: str = "") -> Path | None:
+    """Where the `dataset.json` of a folder of masks lies, if there is one. It may be the folder of one `case`."""
+    folder = folder.resolve()
+    within = _WITHIN_DATASET.fullmatch(folder.name) or folder.name.casefold() == case.casefold()
+    return _nearest_dataset(folder, levels=2 if folder.name == "validation" else int(bool(within)))
+
+
+def _nearest_dataset(folder: Path, *, levels: int) -> Path | None:
+    return next((each for each in [folder, *folder.parents][: 1 + levels] if (each / "dataset.json").is_file()), None)
 
 
 def declared_channels(dataset: Mapping[str, Any]) -> tuple[str, ...]:
@@ -29,8 +41,8 @@ def described_channels(folder: Path) -> tuple[str, ...] | None:
 
 
 def _description(folder: Path) -> tuple[tuple[str, ...], dict[str, str]]:
-    """The channels and patients. Only of a dataset's own folders: a `dataset.json` in any other is of predictions."""
-    described = dataset_folder(folder) if re.fullmatch("(images|labels)T[rs]", folder.name) else None
+    """The channels and patients, from a `dataset.json` in the folder or beside it."""
+    described = _nearest_dataset(folder.resolve(), levels=1)
     return _read_description(file := described / "dataset.json", file.stat().st_mtime_ns) if described else ((), {})
 
 

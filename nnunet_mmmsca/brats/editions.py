@@ -11,6 +11,7 @@ CHANNELS = ("T1", "T1ce", "T2", "Flair")  # The names and order in nnU-Net's own
 MASK_SUFFIX = "seg"
 PATIENTS_KEY = "mmsca_patients"  # In a dataset.json: the patient of each case that shares one.
 ABSENT_KEY = "mmsca_absent"  # And the sequences that each incomplete case lacks.
+UNPREPARED_KEY = "mmsca_unprepared"  # And what --allow-unprepared let pass in each case.
 BRATS_SHAPE = (240, 240, 155)
 
 
@@ -31,6 +32,7 @@ class Edition:
     labels: Mapping[int, Tissue]
     lesions: LesionRule = LesionRule()
     rest: str = ".*"  # What follows the prefix in a case's name.
+    removable_mm3: float = 250  # By post-processing. The winners of 2023 removed no larger piece.
 
     @property
     def values(self) -> list[int]:
@@ -57,7 +59,7 @@ EDITIONS = (
     GLIOMA := Edition("2023-GLI", "BraTS-GLI-", *_FROM_2023),
     Edition("2023-SSA", "BraTS-SSA-", *_FROM_2023),
     Edition("2023-MEN", "BraTS-MEN-", *_FROM_2023, LesionRule(dilations=1)),
-    Edition("2023-MET", "BraTS-MET-", *_FROM_2023, LesionRule(dilations=1, ignored_up_to_mm3=2)),
+    METASTASES := Edition("2023-MET", "BraTS-MET-", *_FROM_2023, LesionRule(1, ignored_up_to_mm3=2), removable_mm3=2),
     POST_TREATMENT := Edition("2024-GLI", "BraTS-GLI-", *_WITH_CAVITY, rest=r"\d{5}-1\d\d"),
     DECATHLON := Edition("Decathlon", "BRATS_", *_ONE_FILE, rest=r"\d{3}"),
 )
@@ -89,10 +91,3 @@ def official_name(case: str) -> str:
     for word in ("Training", "Validation", "Testing", "WashU"):
         rest = rest.replace(word.upper(), word)
     return edition.prefix + rest
-
-
-def patient_of(case: str) -> str:
-    """From 2023 the last three digits number the scans of one patient. From 2017 to 2019 only the prefix changed."""
-    if match := re.fullmatch(r"(BraTS-[A-Z]+-\d{5})-\d{3}", case, re.IGNORECASE):
-        return match[1]
-    return re.sub(r"^BraTS1[789]_", "BraTS_", case, flags=re.IGNORECASE)

@@ -1,101 +1,144 @@
-"""Which edition the cases of a source are of, and what the values in their masks mean."""
+"""The one resolver of what the values in a mask mean, for training and for scoring.
 
-from collections import defaultdict
+The evidence is a flag, the header of a mask from `mmsca predict`, the mask's name, and a `dataset.json`.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from nnunet_mmmsca.brats.editions import DECATHLON, GLIOMA, POST_TREATMENT, Edition, edition_of, require_edition
+from nnunet_mmmsca.brats.descriptions import dataset_folder
+from nnunet_mmmsca.brats.editions import DECATHLON, EDITIONS, GLIOMA, POST_TREATMENT, Edition, edition_of
 from nnunet_mmmsca.brats.layouts import Group
-from nnunet_mmmsca.brats.marks import checksum, read_mark
+from nnunet_mmmsca.brats.marks import Mark, checksum, read_mark
 from nnunet_mmmsca.brats.names import MASK
-from nnunet_mmmsca.brats.schemes import Scheme, dataset_folder, folder_scheme, mapped_scheme
+from nnunet_mmmsca.brats.schemes import Scheme, read_scheme
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import read_json
 
 SAMPLED_MASKS = 8
+_OF_REFERENCES = ("labelsTr", "labelsTs", "gt_segmentations")
+_UNTIL_2021 = EDITIONS[0].labels
 
 
-@dataclass(frozen=True)
-class Labelling:
-    """Either is None if nothing tells."""
-
-    edition: Edition | None
-    scheme: Scheme | None
-    by_flag: bool = False
-
-    def scheme_of(self, mask: Path) -> Scheme | None:
-        """A mask from `mmsca predict` has the labels that its header names, wherever it has been put."""
-        if self.by_flag or not (mark := read_mark(mask)):
-            return self.scheme
-        own = Scheme.of_edition(mark.edition)
-        if self.scheme and own.labels.items() <= self.scheme.labels.items():
-            return self.scheme
-        if self.scheme and checksum(Volume.read(mask).voxels) != mark.checksum:  # It may have been renumbered.
-            raise MMSCAError(
-                f"{mask} was predicted in the labels of {own.name} and edited since, and {self.scheme.name} has "
-                "others. Give such cases as a source of their own, with --edition or --label-map."
-            )
-        return own
+class LabelConflictError(MMSCAError):
+    """Two pieces of evidence give one value different meanings."""
 
 
-def label_groups(groups: list[Group], *, edition: str | None = None, label_map: str | None = None) -> list[Labelling]:
-    """For the groups of one source. No case is judged by its own values: low-grade cases lack the enhancing label."""
-    if edition or label_map:
-        chosen = require_edition(edition) if edition else None
-        scheme = mapped_scheme(label_map) if label_map else Scheme.of_edition(require_edition(str(edition)))
-        return [Labelling(chosen or edition_of(group.name), scheme, by_flag=True) for group in groups]
-    post_treatment = _is_post_treatment([group for group in groups if edition_of(group.name) is GLIOMA])
-    bare: dict[Path, dict[str, Path]] = defaultdict(dict)
-    for group in groups:
-        if not _is_named_mask(group) and (mask := group.masks[:1]):
-            bare[mask[0].parent][group.name] = mask[0]
-    described = {folder: folder_scheme(folder, masks) for folder, masks in bare.items()}
-    result = []
-    for group in groups:
-        named = edition_of(group.name)
-        named = POST_TREATMENT if named is GLIOMA and post_treatment else named
-        if named and _is_named_mask(group):
-            result.append(Labelling(named, Scheme.of_edition(named)))
-        else:
-            result.append(Labelling(named, described[group.masks[0].parent] if group.masks else None))
-    return result
+class LabelResolver:
+    """For the groups of one source. No case is judged by its own values: low-grade cases lack the enhancing label.
 
-
-def require_one_kind(groups: list[Group], *, edition: str | None, label_map: str | None) -> None:
-    """What is given for some cases must not also change the known labels of others."""
-    masked = [group for group in groups if group.masks]
-    own = [each.scheme if each.scheme and each.scheme.is_only_brats else None for each in label_groups(masked)]
-    if all((scheme and scheme.labels) == (own[0] and own[0].labels) for scheme in own):
-        return
-    for group, known, given in zip(
-        masked, own, label_groups(masked, edition=edition, label_map=label_map), strict=True
-    ):
-        if known and given.scheme and not known.labels.items() <= given.scheme.labels.items():
-            raise MMSCAError(
-                f"{label_map or edition} would cover cases with different labels, and contradicts {known.name} for "
-                f"{group.name}. Name them as separate sources, and give the flag once for each, with auto for this one."
-            )
-
-
-def _is_named_mask(group: Group) -> bool:
-    """Whether its mask lies as in a download, or as in one that was sorted into a folder for each sequence.
-
-    Any other, such as `labels/CASE.nii.gz` beside `CASE_0000.nii.gz`, may have been renumbered for nnU-Net.
+    Args:
+        given: The scheme that a flag states.
+        flag: What to call that flag in a message.
+        predicted: Whether the masks are known to be a model's.
+        any_name: Whether a label 4 shows BraTS's labels also under names that are not BraTS's.
     """
-    if not group.masks or edition_of(group.name) in (None, DECATHLON):
-        return False
-    return MASK in group.files or ("T1ce" in group.files and not dataset_folder(group.masks[0].parent))
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        *,
+        given: Scheme | None = None,
+        flag: str = "a flag",
+        predicted: bool = False,
+        any_name: bool = False,
+    ) -> None:
+        self._groups, self.given, self._flag = [group for group in groups if group.masks], given, flag
+        self._predicted, self._any_name = predicted, any_name
+        self._declared = functools.cache(self._read_declared)
+        self._evidence: dict[Path, tuple[Mark | None, dict[str, Scheme]]] = {}
+
+    def edition(self, group: Group) -> Edition | None:
+        named = edition_of(group.name)
+        return POST_TREATMENT if named is GLIOMA and self._is_post_treatment else named
+
+    def scheme(self, group: Group) -> Scheme | None:
+        """None if nothing tells. A flag chooses between pieces that disagree, but cannot overrule them all."""
+        mask, (mark, evidence) = group.masks[0], self._gather(group)
+        if mark:
+            header, others = Scheme.of_edition(mark.edition), (*evidence.values(), self.given)
+            if any(other and other.contradicts(header) for other in others) and _is_unedited(mask, mark):
+                evidence = {"its header": header}  # The checksum proves it, wherever the mask has been put.
+            elif not self.given:  # An edited mask may have been renumbered.
+                evidence = {"its header, though it was edited since": header} | evidence
+        if self.given:
+            if evidence and all(self.given.contradicts(scheme, erasing=True) for scheme in evidence.values()):
+                raise self._conflict(
+                    mask,
+                    {self._flag: self.given} | evidence,
+                    "Leave the flag out, or give auto for such a source. If the flag is right, name the masks "
+                    "masks/CASE.nii.gz, away from any dataset.json.",
+                )
+            return self.given
+        if not evidence:
+            return self._by_label_4
+        first, *rest = evidence.values()
+        if any(one.contradicts(other) for one in evidence.values() for other in rest):
+            raise self._conflict(mask, evidence, f"Say which is right with {self._flag}.")
+        return next((other for other in rest if other.labels.items() > first.labels.items()), first)
+
+    def _gather(self, group: Group) -> tuple[Mark | None, dict[str, Scheme]]:
+        """The header's mark, and the other evidence by what a message calls it."""
+        if (mask := group.masks[0]) not in self._evidence:
+            evidence, edition = {}, self.edition(group)
+            if (folder := dataset_folder(mask.parent, case=group.name)) and (
+                declared := self._declared(folder / "dataset.json", mask.parent.name in _OF_REFERENCES)
+            ):
+                evidence[str(folder / "dataset.json")] = declared
+            if edition is DECATHLON and not evidence and mask.parent.name == "labelsTr":
+                evidence["its name"] = Scheme.of_edition(DECATHLON)
+            elif edition and edition.suffixes and MASK in group.files:  # CASE.nii.gz may have been renumbered.
+                evidence["its name"] = Scheme.of_edition(edition)
+            self._evidence[mask] = read_mark(mask), evidence
+        return self._evidence[mask]
+
+    def _read_declared(self, file: Path, of_references: bool) -> Scheme | None:
+        """Other tools write a `dataset.json` too. nnU-Net puts the plans beside the one of its predictions."""
+        if not isinstance(content := read_json(file), dict) or "labels" not in content:
+            return None
+        predicted = not of_references and (self._predicted or file.with_name("plans.json").exists())
+        scheme = read_scheme(file, predicted=predicted)
+        # Labels such as "class 1" name no tissue, and so cannot contradict a flag that does.
+        return None if self.given and self.given.is_brats and not scheme.is_brats else scheme
+
+    @staticmethod
+    def _conflict(mask: Path, evidence: dict[str, Scheme], remedy: str) -> LabelConflictError:
+        claims = "; ".join(f"{scheme.describe()} by {source}" for source, scheme in evidence.items())
+        return LabelConflictError(f"The evidence on the labels of {mask} disagrees: {claims}. {remedy}")
+
+    @functools.cached_property
+    def _by_label_4(self) -> Scheme | None:
+        """The first mask with enhancing tumour decides, and any later one that contradicts it is an error.
+
+        Tasks since 2023, such as the paediatric one, also have a label 4, and are named `BraTS-…`.
+        """
+        unknown = [group for group in self._groups if self._gather(group) == (None, {})]
+        for group in unknown:
+            early = (edition := edition_of(group.name)) and edition.labels == _UNTIL_2021
+            if not (early or self._any_name) or group.name.lower().startswith("brats-"):
+                return None
+        values = next((each for each in _values_in(unknown) if max(each, default=0) >= 3), set())
+        name = "BraTS 2017–2021, which the first mask with enhancing tumour suggests,"
+        return replace(Scheme.of_edition(EDITIONS[0]), name=name) if {4} <= values <= {1, 2, 4} else None
+
+    @functools.cached_property
+    def _is_post_treatment(self) -> bool:
+        """Whether cases that are named as in 2023 are 2024's: most masks use 4, and not in place of 3."""
+        groups = [group for group in self._groups if edition_of(group.name) is GLIOMA and MASK in group.files]
+        sample = groups[:: max(1, len(groups) // SAMPLED_MASKS)]
+        with_4 = [values for values in _values_in(sample if len(sample) > 1 else []) if 4 in values]
+        return any(3 in values for values in with_4) and len(with_4) > len(sample) / 2
 
 
-def _is_post_treatment(groups: list[Group]) -> bool:
-    """Whether cases that are named as in 2023 are 2024's: most masks use 4, and not in place of 3."""
-    masks = [group.masks[0] for group in groups if _is_named_mask(group)]
-    sample = masks[:: max(1, len(masks) // SAMPLED_MASKS)]
-    with_4 = with_both = 0
-    for path in sample if len(sample) > 1 else ():
+def _is_unedited(mask: Path, mark: Mark) -> bool:
+    return checksum(Volume.read(mask).voxels) == mark.checksum
+
+
+def _values_in(groups: Iterable[Group]) -> Iterable[set[float]]:
+    for group in groups:
         with suppress(MMSCAError):  # It is reported with its case.
-            voxels = Volume.read(path).voxels
-            if (voxels == 4).any():
-                with_4, with_both = with_4 + 1, with_both + bool((voxels == 3).any())
-    return with_both > 0 and with_4 > len(sample) / 2
+            yield Volume.read(group.masks[0]).label_values()

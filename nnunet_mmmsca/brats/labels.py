@@ -53,13 +53,19 @@ def declare_labels(mode: LabelMode, *, cavity: bool = False) -> dict[str, Any]:
     }
 
 
-def declared_regions(labels: Mapping[str, int | list[int]]) -> Regions:
-    """The values of WT, TC, ET and any RC under the `labels` of a `dataset.json`. Other datasets keep their own."""
-    own = {
-        name: tuple(sorted(values)) if isinstance(values, list) else (values,)
+def declared_values(labels: Mapping[str, Any]) -> Regions:
+    """The `labels` of a `dataset.json` as whole numbers, in their order. nnU-Net also accepts them in quotes."""
+    if all(key.isdecimal() for key in labels):  # The Decathlon's form: {"1": "edema"}.
+        labels = {name: value for value, name in labels.items()}
+    return {
+        name: tuple(sorted(map(int, values))) if isinstance(values, list | tuple) else (int(values),)
         for name, values in labels.items()
-        if name not in ("background", "ignore")
     }
+
+
+def declared_regions(labels: Mapping[str, Any]) -> Regions:
+    """The values of WT, TC, ET and any RC under the `labels` of a `dataset.json`. Other datasets keep their own."""
+    own = {name: values for name, values in declared_values(labels).items() if name not in ("background", "ignore")}
     cavity = {"RC": values} if (values := _values_named(_CAVITY_PATTERN, own)) else {}
     regions = {region: _values_named(pattern, own) for region, pattern in _REGION_PATTERNS.items()}
     if all(regions.values()):

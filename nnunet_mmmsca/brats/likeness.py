@@ -6,8 +6,7 @@ import numpy as np
 
 from nnunet_mmmsca.brats.cases import Case
 from nnunet_mmmsca.brats.editions import CHANNELS
-from nnunet_mmmsca.brats.scans import Scan
-from nnunet_mmmsca.brats.volumes import RAS
+from nnunet_mmmsca.brats.volumes import RAS, Scan
 
 BLOCKS = 16  # Along each axis of the brain's bounding box.
 SAME_SCAN = 0.9  # A correlation.

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 from nibabel.nifti1 import Nifti1Header
 
+from nnunet_mmmsca.brats.checks import MISALIGNED, SKULL
 from nnunet_mmmsca.brats.editions import Edition, edition_named
 from nnunet_mmmsca.brats.volumes import open_nifti
 from nnunet_mmmsca.errors import MMSCAError
 
 _TEXT = re.compile(r"mmsca labels=(\S+) from=(\w*)/(\w*) crc=(\w+)")
 _ABSENT = "absent="
+_FIELDS = ("descrip", "aux_file", "intent_name")
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,16 @@ class Mark:
     settings: str  # and one of the weights and the settings.
     checksum: str  # Of the voxels as they were written.
     absent: tuple[str, ...] = ()  # The sequences that the model did without.
+    unprepared: tuple[str, ...] = ()  # What --allow-unprepared let pass.
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        return self.scans, self.settings
 
     def write(self, header: Nifti1Header) -> None:
         header["descrip"] = f"mmsca labels={self.edition.name} from={self.scans}/{self.settings} crc={self.checksum}"
         header["aux_file"] = _ABSENT + ",".join(self.absent) if self.absent else ""
+        header["intent_name"] = ",".join(self.unprepared)
 
 
 def checksum(voxels: np.ndarray) -> str:
@@ -36,10 +44,11 @@ def checksum(voxels: np.ndarray) -> str:
 def read_mark(path: Path) -> Mark | None:
     try:
         with open_nifti(path, header_only=True) as image:
-            text, note = (image.header[key].item().decode("latin-1") for key in ("descrip", "aux_file"))
+            text, note, causes = (image.header[key].item().decode("latin-1") for key in _FIELDS)
     except MMSCAError:
         return None
     if not (match := _TEXT.fullmatch(text)) or not (edition := edition_named(match[1])):
         return None
     absent = note.removeprefix(_ABSENT).split(",") if note.startswith(_ABSENT) else ()
-    return Mark(edition, match[2], match[3], match[4], tuple(absent))
+    unprepared = tuple(cause for cause in causes.split(",") if cause in (SKULL, MISALIGNED))
+    return Mark(edition, match[2], match[3], match[4], tuple(absent), unprepared)

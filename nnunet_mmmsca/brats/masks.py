@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_mmmsca.brats.editions import CHANNELS, Edition, LesionRule, edition_named, edition_of, official_name
-from nnunet_mmmsca.brats.labelling import label_groups
+from nnunet_mmmsca.brats.labelling import LabelResolver
 from nnunet_mmmsca.brats.layouts import Group, extends_a_case, merge
-from nnunet_mmmsca.brats.marks import read_mark
-from nnunet_mmmsca.brats.names import BARE_MASK, MASK, classify, nifti_stem
-from nnunet_mmmsca.brats.schemes import Scheme, named_scheme, scheme_by_label_4
+from nnunet_mmmsca.brats.names import BARE_MASK, MASK, classify, image_stem
+from nnunet_mmmsca.brats.schemes import Scheme, named_scheme
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 
@@ -20,28 +19,22 @@ class Mask:
     edition: Edition | None = None  # If it is known to be another than the case's name suggests.
 
 
-def find_masks(source: Source, *, labels: str | None = None, advice: str, predicted: bool = False) -> dict[str, Mask]:
-    """By case: the masks of a download, and `CASE.nii.gz` in the source itself. `advice` settles unknown labels."""
+def find_masks(source: Source, *, labels: str | None = None, flag: str, predicted: bool = False) -> dict[str, Mask]:
+    """By case: the masks of a download, and `CASE.nii.gz` in the source itself. `flag` names what gives `labels`."""
     groups = _with_masks(source, predicted=predicted)
     if not groups:
         raise MMSCAError(f"{source.given} holds no mask named like CASE.nii.gz or CASE_seg.nii.gz.")
-    paths = _one_each(groups)
-    if labels:
-        scheme, edition = named_scheme(labels), edition_named(labels)
-        own_rule = edition if edition and edition.lesions != LesionRule() else None
-        return {case: Mask(path, scheme, own_rule) for case, path in paths.items()}
-    marks = {case: mark for case, path in paths.items() if (mark := read_mark(path))}
-    masks = {case: Mask(paths[case], Scheme.of_edition(mark.edition)) for case, mark in marks.items()}
-    others = [group for group in groups if group.name not in marks]
-    schemes = {group.name: labelling.scheme for group, labelling in zip(others, label_groups(others), strict=True)}
-    by_values = scheme_by_label_4({case: paths[case] for case, scheme in schemes.items() if scheme is None})
-    for case, known in schemes.items():
-        if (found := known or by_values) is None:
+    paths, edition = _one_each(groups), edition_named(labels) if labels else None
+    given = named_scheme(labels, predicted=predicted) if labels else None
+    resolver, masks = LabelResolver(groups, given=given, flag=flag, predicted=predicted, any_name=True), {}
+    for group in groups:
+        if (scheme := resolver.scheme(group)) is None:
             raise MMSCAError(
-                f"Cannot tell what the labels in {paths[case].parent} mean: there is no dataset.json, and BraTS "
-                f"(1 necrosis, 2 oedema) and nnU-Net use 1 and 2 the other way round. {advice}"
+                f"Cannot tell what the labels in {paths[group.name].parent} mean: there is no dataset.json, and BraTS "
+                f"(1 necrosis, 2 oedema) and nnU-Net use 1 and 2 the other way round. Say which with {flag}."
             )
-        masks[case] = Mask(paths[case], found)
+        own_rule = edition if edition and edition.lesions != LesionRule() else None
+        masks[group.name] = Mask(paths[group.name], scheme, own_rule)
     return dict(sorted(masks.items()))
 
 
@@ -69,7 +62,7 @@ def _with_masks(source: Source, *, predicted: bool) -> list[Group]:
 
 def _bare_stem(path: Path) -> str | None:
     named = classify(path, path.parent)
-    return None if named and named.role in (*CHANNELS, MASK, BARE_MASK) else nifti_stem(path.name)
+    return None if named and named.role in (*CHANNELS, MASK, BARE_MASK) else image_stem(path.name)
 
 
 def _one_each(groups: list[Group]) -> dict[str, Path]:

@@ -19,9 +19,31 @@ _SPELLINGS = {
     "Flair": r"(?:t2[-_ ]?)?flair|t2f",
     MASK: r"seg|segmentation",
 }
-_NIFTI = re.compile(r"([^.].*?)\.nii(?:\.gz)?", re.IGNORECASE)
+_IMAGE = re.compile(r"([^.].*?)(?:\.nii(?:\.gz)?|(?:\.seg)?\.nrrd|\.mha)", re.IGNORECASE)
+_UNREAD_IMAGE = re.compile(r"[^.].*\.(dcm|ima|mhd|nhdr|img|mgz|mgh|mnc|par)|DICOMDIR", re.IGNORECASE)
 _SUFFIXED = re.compile(rf"(.+?)[-_ ]({'|'.join(_SPELLINGS.values())})", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+)_000(\d)")
+_BIDS = re.compile(r"(sub-[a-z0-9]+(?:_ses-[a-z0-9]+)?)((?:_[a-z]+-[a-z0-9+]+)*)", re.IGNORECASE)
+_BIDS_CONTRAST = re.compile(r"_ce-(?!(no|none|pre)(_|$))|_acq-(ce|gd|gad\w*?|post|contrast)(_|$)", re.IGNORECASE)
+_WRAPPER = re.compile(r"nii|niftis?|anat|files|resources|scans", re.IGNORECASE)  # Folders within a case's own.
+_SERIES_NUMBER = re.compile(r"^\d+[-_ ]+")
+
+_VISIT = (
+    r"ses-[a-z0-9]+|(?:ses|session|visit|time|timepoint|tp|day|week|wk|month|year|fu|follow[-_ ]?up)[-_ ]?\d+[a-z]?"
+    r"(?:-\d)?|baseline|follow[-_ ]?up|(?:pre|post)[-_ ]?op"
+)
+_DATE = r"(?:19|20)\d\d[-_.]?(?:0[1-9]|1[0-2])[-_.]?(?:0[1-9]|[12]\d|3[01])"
+_PATIENTS = [  # The first group is the patient.
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(BraTS-[A-Z]+-\d{5})-\d{3}",
+        r"(UPENN-GBM-\d{5})_\d\d",
+        r"(TCGA-\w\w-\w{4})(?:_.*)?",
+        r"(sub-[a-z0-9]+)(?:_[a-z]+-.*)?",
+        rf"(.*?\d.*?)(?:[-_ ](?:{_VISIT}|{_DATE}))+(?:[-_ ][a-z]+)*",
+        rf"(.+?)(?:[-_ ](?:{_VISIT}))+",
+    )
+]
 
 
 @dataclass(frozen=True)
@@ -30,10 +52,32 @@ class Named:
     role: str
     path: Path
     folder: Path  # The one that holds its case.
+    after_folder: bool = False  # Whether its case has the name of that folder, for want of one of its own.
 
 
-def nifti_stem(name: str) -> str | None:
-    return match[1] if (match := _NIFTI.fullmatch(name)) else None
+def image_stem(name: str) -> str | None:
+    """For a NIfTI, NRRD or MetaImage file."""
+    return match[1] if (match := _IMAGE.fullmatch(name)) else None
+
+
+def is_unread_image(name: str) -> bool:
+    """Whether it is a scan in a format that we do not read, such as DICOM."""
+    return bool(_UNREAD_IMAGE.fullmatch(name))
+
+
+def is_visit(word: str) -> bool:
+    return bool(re.fullmatch(f"{_VISIT}|{_DATE}", word, re.IGNORECASE))
+
+
+def patient_named(case: str) -> str | None:
+    """If the name shows it, as `P1_visit2` does. From 2017 to 2019 only the prefix of BraTS's names changed."""
+    if match := next(filter(None, (pattern.fullmatch(case) for pattern in _PATIENTS)), None):
+        return match[1]
+    return re.sub(r"^BraTS1[789]_", "BraTS_", case, flags=re.IGNORECASE) if edition_of(case) else None
+
+
+def patient_of(case: str) -> str:
+    return patient_named(case) or case
 
 
 def is_case_name(name: str) -> bool:
@@ -52,18 +96,22 @@ def role_of_collection(word: str) -> str | None:
 
 def classify(path: Path, source: Path) -> Named | None:
     """None for a file that is no part of a case. Both paths are absolute."""
-    if (stem := nifti_stem(path.name)) is None:
+    if (stem := image_stem(path.name)) is None:
         return None
     folder = path.parent
-    if (outer := nifti_stem(folder.name)) and folder != source:  # Some copies have a folder in place of each file.
+    if (outer := image_stem(folder.name)) and folder != source:  # Some copies have a folder in place of each file.
         stem, folder = outer, folder.parent
     if folder.name in ("labelsTr", "labelsTs"):
         return Named(stem, BARE_MASK, path, folder)
     if role := role_named(stem):
-        home = folder.parent if role_of_collection(folder.name) == role else folder
-        return Named(home.name, role, path, home)
+        return _named_after_folder(role, path, folder)
     if match := _SUFFIXED.fullmatch(stem):
-        return Named(match[1], str(role_named(match[2])), path, folder)
+        case, role = match[1], str(role_named(match[2]))
+        if bids := _BIDS.fullmatch(case):  # Its other entities describe the sequence, not the case.
+            return Named(bids[1], "T1ce" if role == "T1" and _BIDS_CONTRAST.search(bids[2]) else role, path, folder)
+        if is_visit(case) and (owner := folder.parent if folder.name == case else folder).name:
+            case = f"{owner.name}_{case}"
+        return Named(case, role, path, folder)
     if stem.lower().endswith("_segm"):
         return Named(stem, ODD_MASK, path, folder)
     if folder != source and (role := role_of_collection(folder.name)):
@@ -73,3 +121,11 @@ def classify(path: Path, source: Path) -> Named | None:
     if edition_of(stem) is DECATHLON and (folder == source or folder.name in ("imagesTr", "imagesTs")):
         return Named(stem, STACK, path, folder)
     return None
+
+
+def _named_after_folder(role: str, path: Path, folder: Path) -> Named:
+    """`EGD-0001/1_T1/NIFTI/T1.nii.gz` is of `EGD-0001`, and `P1/week-0/T1.nii.gz` of `P1_week-0`."""
+    while _WRAPPER.fullmatch(folder.name) or role_of_collection(_SERIES_NUMBER.sub("", folder.name)) == role:
+        folder = folder.parent
+    case = f"{folder.parent.name}_{folder.name}" if is_visit(folder.name) else folder.name
+    return Named(case, role, path, folder, after_folder=True)

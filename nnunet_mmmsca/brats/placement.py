@@ -7,9 +7,8 @@ from pathlib import Path
 from nnunet_mmmsca.brats import splits
 from nnunet_mmmsca.brats.cases import Found
 from nnunet_mmmsca.brats.editions import CHANNELS, official_name
-from nnunet_mmmsca.brats.identity import Identities
 from nnunet_mmmsca.brats.options import ConversionOptions
-from nnunet_mmmsca.errors import MMSCAError, listed
+from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
 from nnunet_mmmsca.files import write_json
 
 log = logging.getLogger(__name__)
@@ -30,11 +29,11 @@ def case_files(dataset: Path, name: str, part: str = "Tr") -> list[Path]:
     return [*images, dataset / f"labels{part}" / f"{name}.nii.gz"]
 
 
-def drop_copies(dataset: Path, identities: Identities) -> None:
-    for name in identities.copies:
+def drop_copies(dataset: Path, copies: Mapping[str, str]) -> None:
+    for name in copies:
         for file in case_files(dataset, name):
             file.unlink()
-    if pairs := [f"{name} (as {used})" for name, used in identities.copies.items()]:
+    if pairs := [f"{name} (as {used})" for name, used in copies.items()]:
         log.warning("%d scans are already there under another name, and are used once: %s.", len(pairs), listed(pairs))
 
 
@@ -52,8 +51,11 @@ def split(
         folds = [{side: [name for name in names if name in patient_of] for side, names in s.items()} for s in own]
         if not all(names for fold in folds for names in fold.values()):
             raise MMSCAError(f"Without the bad cases, a fold of {options.splits} would have an empty side.")
-        for leak in splits.leaks(folds, patient_of.__getitem__):
-            log.warning("%s leaks a patient. %s", options.splits, leak)
+        leaks = [f"{options.splits} leaks a patient. {leak}" for leak in splits.leaks(folds, patient_of.__getitem__)]
+        if not options.allow_leaks:
+            raise_if_any(leaks, advice="That inflates the scores. Mend the file, or give --allow-leaks to keep it.")
+        for leak in leaks:
+            log.warning("%s", leak)
         if unused := patient_of.keys() - {name for fold in folds for names in fold.values() for name in names}:
             log.warning("No fold of %s uses %s.", options.splits, listed(unused))
     elif options.splits == "paper":

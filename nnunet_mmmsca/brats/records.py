@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_mmmsca.brats.cases import Case, find_labelled
+from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.editions import official_name
-from nnunet_mmmsca.brats.identity import find_aliases, group_by_patient
 from nnunet_mmmsca.brats.options import ConversionOptions
+from nnunet_mmmsca.brats.patients import PatientIndex, find_aliases
 from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.brats.splits import read_splits
@@ -40,7 +41,7 @@ def files_digest(case: Case) -> str:
 
 def settings_of(options: ConversionOptions) -> dict[str, Any]:
     """Those that shape the dataset and are not at their defaults. A file of splits counts by its content."""
-    settings = asdict(options) | {"skip_bad": False}
+    settings = asdict(options) | dict.fromkeys(("skip_bad", "allow_unprepared", "allow_leaks", "similar_names"))
     if isinstance(options.splits, Path):
         settings["splits"] = hashlib.sha256(repr(read_splits(options.splits)).encode()).hexdigest()
     return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items() if value}
@@ -54,16 +55,21 @@ def read_conversion(dataset: Path) -> dict[str, Any]:
 def was_made_from(dataset: Path, sources: Sequence[Source], options: ConversionOptions) -> bool:
     """Whether the dataset came from exactly these files, patients and settings, wherever the files lie now."""
     recorded = {official_name(name): entry for name, entry in read_json(dataset / SOURCES_FILE).items()}
-    conversion, found = read_conversion(dataset), find_labelled(sources, options).for_training().cases
+    conversion, found = read_conversion(dataset), find_labelled(sources, options, converted=True).for_training().cases
     left_out = conversion["skipped"].keys() | conversion["copies"].keys()
     cases = {case.name: case for case in found if case.name not in left_out}
     if conversion["settings"] != settings_of(options) or recorded.keys() != cases.keys():
         return False
-    patients = group_by_patient(cases, {}, find_aliases(sources))
-    if any(len({recorded[name].get("patient") for name in names}) > 1 for names in patients):  # Older ones record none.
+    index = PatientIndex.of_cases(cases, {}, find_aliases(sources), similar_names=options.similar_names, settled=cases)
+    joined = any(len({recorded[name].get("patient") for name in names}) > 1 for names in index.patients)
+    if joined and not options.allow_leaks:  # Older datasets record no patients, and pass.
         return False
-    skipped = [case for case in found if case.name in conversion["skipped"]]
-    if any(mended is True for mended in try_cases(lambda case: bool(read_labelled(case)), skipped, title="Checking")):
+
+    def is_usable(case: Case) -> bool:
+        require_prepared(read_labelled(case)[0], allow=options.allow_unprepared)
+        return True
+
+    if True in try_cases(is_usable, [case for case in found if case.name in conversion["skipped"]], title="Checking"):
         return False
     digests = map_cases(files_digest, list(cases.values()), title="Checking")
     return digests == [recorded[name]["sha256"] for name in cases]

@@ -10,16 +10,15 @@ from typing import TypeVar
 
 import numpy as np
 
+from nnunet_mmmsca.brats.background import with_zero_background, without_nan_background
 from nnunet_mmmsca.brats.cases import Case
 from nnunet_mmmsca.brats.labels import REGIONS
-from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.brats.volumes import FLIPS, Scan, Volume
 from nnunet_mmmsca.errors import MMSCAError
 
-Scan = dict[str, Volume]  # By channel, all on the grid of the first. An absent sequence is left out.
 Key = TypeVar("Key")
 
-LARGEST_BRAIN_ML = 2300
-FULLEST_VOLUME = 0.8  # A brain fills little over half of even its own bounding box.
+FIELD_OF_VIEW_MM = (10, 1500)
 MOST_OUTSIDE_BRAIN = 0.25
 SMALLEST_JUDGED_ML = 5  # A smaller tumour's mirror image could lie on something bright by chance.
 BRIGHTER_BY = 0.75  # Standard deviations of FLAIR within the brain.
@@ -54,18 +53,18 @@ def _split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str])
 
 
 def check_scan(volumes: Mapping[str, Volume], *, may_lack: bool) -> Scan:
+    """On one grid, and on a background of zeros."""
     if may_lack:
         volumes = {channel: volume for channel, volume in volumes.items() if volume.voxels.any()} or volumes
     first = next(iter(volumes.values()))
+    extent = max(np.multiply(first.spacing, first.voxels.shape))
+    if not FIELD_OF_VIEW_MM[0] <= extent <= FIELD_OF_VIEW_MM[1]:
+        raise MMSCAError(f"{first.path} is {extent:g} mm across. Correct the voxel size or the units in its header.")
     scan = _each({channel: partial(_checked, volume, first) for channel, volume in volumes.items()})
     for one, other in itertools.combinations(scan.values(), 2):
         if all(np.array_equal(one.voxels[part], other.voxels[part]) for part in (np.s_[..., ::16], ...)):
             raise MMSCAError(f"{one.path} and {other.path} are the same image, given for two sequences.")
-    brain = first.voxels != 0
-    for volume in list(scan.values())[1:]:
-        if cause := _displacement(volume.voxels != 0, brain):
-            raise MMSCAError(f"{volume.path} is {cause} against {first.path}: the outlines of the brain show it.")
-    return scan
+    return with_zero_background(scan)
 
 
 def _check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
@@ -79,16 +78,11 @@ def _check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
     if flair is None or len(outside) * math.prod(flair.spacing) < 1000 * SMALLEST_JUDGED_ML:
         return
     sample = flair.voxels[::2, ::2, ::2]
-    needed = flair.voxels[where].mean(dtype=float) + BRIGHTER_BY * sample[sample != 0].std(dtype=float)
-    if any(np.flip(flair.voxels, axes)[where].mean(dtype=float) > needed for axes in _flips()):
+    brain, own = sample[sample != 0], flair.voxels[where].mean(dtype=float)
+    # After surgery a correct mask may be dark, and its mirror image then only as bright as any healthy brain.
+    needed = max(own, brain.mean(dtype=float)) + BRIGHTER_BY * brain.std(dtype=float)
+    if any(np.flip(flair.voxels, axes)[where].mean(dtype=float) > needed for axes in FLIPS):
         raise MMSCAError(f"{mask.path} is flipped against {flair.path}: its mirror image is what covers the tumour.")
-
-
-def has_skull(scan: Scan) -> bool:
-    """Or any other signal around the brain, where BraTS has zeros."""
-    volume = next(iter(scan.values()))
-    filled = int(np.count_nonzero(volume.voxels))
-    return filled > FULLEST_VOLUME * volume.voxels.size or filled * math.prod(volume.spacing) > 1000 * LARGEST_BRAIN_ML
 
 
 def fingerprint(volume: Volume) -> str:
@@ -114,29 +108,11 @@ def _each(steps: Mapping[Key, Callable[[], Volume]]) -> dict[Key, Volume]:
 
 def _checked(volume: Volume, first: Volume) -> Volume:
     low, high = volume.voxels.min(), volume.voxels.max()
+    if np.isnan(low):
+        volume = without_nan_background(volume)
+        low, high = volume.voxels.min(), volume.voxels.max()
     if not np.isfinite([low, high]).all():
-        raise MMSCAError(f"{volume.path} holds NaN or infinite values.")
+        raise MMSCAError(f"{volume.path} holds NaN or infinite values within the brain.")
     if low == high:
         raise MMSCAError(f"{volume.path} is blank: every voxel is {low}.")
     return volume.on_grid_of(first)
-
-
-def _displacement(outline: np.ndarray, brain: np.ndarray) -> str | None:
-    """Outlines also differ where a sequence was cut off, but then no flip or shift makes them agree."""
-    differing = np.count_nonzero(outline != brain)
-    if differing < 0.005 * np.count_nonzero(brain):
-        return None
-    shift = np.rint(np.subtract(_centre(brain), _centre(outline))).astype(int)
-    trials = [("shifted", np.roll(outline, shift, (0, 1, 2))), *(("flipped", np.flip(outline, a)) for a in _flips())]
-    left, cause = min((np.count_nonzero(moved != brain), cause) for cause, moved in trials)
-    return cause if left < 0.25 * differing else None
-
-
-def _centre(outline: np.ndarray) -> list[float]:
-    plane = outline.sum(axis=2, dtype=np.int32)
-    lines = (plane.sum(axis=1), plane.sum(axis=0), outline.sum(axis=(0, 1), dtype=np.int32))
-    return [np.average(np.arange(len(line)), weights=line) for line in lines]
-
-
-def _flips() -> list[tuple[int, ...]]:
-    return [axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count)]

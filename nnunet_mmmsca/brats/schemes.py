@@ -1,16 +1,17 @@
-"""Which label scheme a mask is in."""
+"""Label schemes: the tissue that each value of a mask, or each output of a network, stands for."""
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nnunet_mmmsca.brats.editions import DECATHLON, EDITIONS, Edition, edition_named, edition_of
+from nnunet_mmmsca.brats.editions import Edition, edition_named
 from nnunet_mmmsca.brats.labels import (
     BRATS_REGIONS,
     POST_TREATMENT_REGIONS,
@@ -18,15 +19,13 @@ from nnunet_mmmsca.brats.labels import (
     Regions,
     Tissue,
     declared_regions,
+    declared_values,
     tissue_named,
 )
-from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 
 _IGNORED = len(Tissue)
-_BESIDE_DATASET = ("imagesTr", "imagesTs", "labelsTr", "labelsTs", "gt_segmentations", "postprocessed")
-_LEVELS_TO_DATASET = dict.fromkeys(_BESIDE_DATASET, 1) | {"validation": 2}
 _INNERMOST = {"RC": Tissue.CAVITY, "WT": Tissue.OEDEMA, "TC": Tissue.NECROSIS, "ET": Tissue.ENHANCING}
 
 
@@ -38,8 +37,9 @@ class Scheme:
     labels: Mapping[int, int]
     regions: Regions = field(default_factory=BRATS_REGIONS.copy)
     ignored: int | None = None  # After translation.
-    # The stored value that each output paints (regions_class_order), () for a softmax, or None without a dataset.json.
+    # The stored value that each output paints, () for a softmax, or None without a dataset.json.
     painted: tuple[int, ...] | None = None
+    painting_order: tuple[int, ...] = field(default=(), repr=False)  # Of those outputs: the largest region first.
 
     @classmethod
     def of_tissues(cls, name: str, labels: Mapping[int, int]) -> Scheme:
@@ -51,20 +51,43 @@ class Scheme:
 
     @classmethod
     def of_dataset(cls, dataset: Mapping[str, Any]) -> Scheme:
-        declared, name = dataset["labels"], "its dataset.json"
-        if all(key.isdecimal() for key in declared):  # The Decathlon's form: {"1": "edema"}.
-            declared = {label: int(value) for value, label in declared.items()}
-        regions, ignored = declared_regions(declared), declared.get("ignore")
-        values = sorted({0, *(int(value) for entry in declared.values() for value in np.ravel(entry))})
-        painted = tuple(dataset.get("regions_class_order") or ())
-        if not regions.keys() >= REGIONS.keys():
-            return cls(name, {value: value for value in values}, regions, ignored, painted)
-        labels = dict.fromkeys(values, int(Tissue.BACKGROUND))
-        for region, tissue in _INNERMOST.items():
-            labels |= dict.fromkeys(regions.get(region, ()), int(tissue))
-        if ignored is None:
-            return replace(cls.of_tissues(name, labels), painted=painted)
-        return replace(cls.of_tissues(name, labels | {ignored: _IGNORED}), ignored=_IGNORED, painted=painted)
+        """Of its reference masks and of its network's outputs.
+
+        nnU-Net never checks `regions_class_order` against the regions, so what an output paints comes from those.
+        """
+        declared, name = declared_values(dataset["labels"]), "its dataset.json"
+        regions, (ignored,) = declared_regions(dataset["labels"]), declared.get("ignore", (None,))
+        labels = {value: value for value in sorted({0}.union(*declared.values()))}
+        scheme = cls(name, labels, regions, ignored)
+        if regions.keys() >= REGIONS.keys():
+            labels = dict.fromkeys(labels, int(Tissue.BACKGROUND))
+            for region, tissue in _INNERMOST.items():
+                labels |= dict.fromkeys(regions.get(region, ()), int(tissue))
+            labels |= {} if ignored is None else {ignored: _IGNORED}
+            scheme = replace(cls.of_tissues(name, labels), ignored=None if ignored is None else _IGNORED)
+        outputs = _output_regions(declared)
+        own = [region.difference(*(inner for inner in outputs if inner < region)) or region for region in outputs]
+        return replace(
+            scheme,
+            painted=tuple(min(values, key=labels.__getitem__) for values in own),
+            painting_order=tuple(sorted(range(len(outputs)), key=lambda index: -len(outputs[index]))),
+        )
+
+    @classmethod
+    def of_predictions(cls, dataset: Mapping[str, Any]) -> Scheme:
+        """Of the masks that nnU-Net writes for a model, which follow its `regions_class_order`, right or wrong."""
+        scheme = cls.of_dataset(dataset)
+        if not scheme.painted or not scheme.is_brats:
+            return scheme
+        outputs = _output_regions(declared_values(dataset["labels"]))
+        written = tuple(map(int, dataset.get("regions_class_order") or scheme.painted))
+        tissue_of = {value: scheme.labels[meant] for value, meant in zip(written, scheme.painted, strict=True)}
+        if len(tissue_of) < len(set(scheme.painted)) or any(a < b for a, b in itertools.combinations(outputs, 2)):
+            raise MMSCAError(
+                f"With the labels {dataset['labels']} and the regions_class_order {list(written)}, nnU-Net paints one "
+                "region over another, and its masks have lost that one. mmsca predict writes the model's whole masks."
+            )
+        return replace(scheme, labels={**scheme.labels, **tissue_of}, painted=written)
 
     @property
     def is_brats(self) -> bool:
@@ -80,6 +103,31 @@ class Scheme:
     def has_cavity(self) -> bool:
         return self.regions == POST_TREATMENT_REGIONS
 
+    def contradicts(self, other: Scheme, *, erasing: bool = False) -> bool:
+        """Whether some value means one thing here and another there.
+
+        With `erasing`, background is no meaning: a label map may drop a tissue, or place one that BraTS lacks.
+        """
+        if not (self.is_brats and other.is_brats):
+            return self.regions != other.regions
+        pairs = [(tissue, other.labels[value]) for value, tissue in self.labels.items() if value in other.labels]
+        return any(ours != theirs and not (erasing and 0 in (ours, theirs)) for ours, theirs in pairs)
+
+    def describe(self) -> str:
+        if not self.is_brats:
+            return ", ".join(self.regions)
+        shown = {value: tissue for value, tissue in self.labels.items() if value and tissue != self.ignored}
+        return ", ".join(f"{value} {Tissue(tissue).name.lower()}" for value, tissue in sorted(shown.items()))
+
+    def paint(self, outputs: np.ndarray) -> np.ndarray:
+        """A map of `Tissue` values, from the probabilities of a network's outputs."""
+        if not self.painted:
+            return np.array([self.labels[value] for value in range(len(outputs))], np.uint8)[outputs.argmax(axis=0)]
+        tissues = np.zeros_like(outputs[0], np.uint8)
+        for index in self.painting_order:
+            tissues[outputs[index] > 0.5] = self.labels[self.painted[index]]
+        return tissues
+
     def per_tissue(self, outputs: np.ndarray) -> np.ndarray:
         """The probability of each `Tissue`, from those of a network's outputs."""
         tissues = np.zeros_like(outputs, np.float32, shape=(len(Tissue), *outputs.shape[1:]))
@@ -87,13 +135,19 @@ class Scheme:
             for value, output in enumerate(outputs):
                 tissues[self.labels[value]] += output
             return tissues
-        # nnU-Net paints each region over those before it, so a voxel keeps a label if no later region claims it.
+        # Each region is painted over the larger ones, so a voxel keeps a label if no smaller region claims it.
         unclaimed = np.ones_like(tissues[0])
-        for value, output in zip(self.painted[::-1], outputs[::-1], strict=True):
-            tissues[self.labels[value]] += unclaimed * output
-            unclaimed *= 1 - output
+        for index in reversed(self.painting_order):
+            tissues[self.labels[self.painted[index]]] += unclaimed * outputs[index]
+            unclaimed *= 1 - outputs[index]
         tissues[Tissue.BACKGROUND] += unclaimed
         return tissues
+
+
+def _output_regions(declared: Regions) -> list[set[int]]:
+    """The values in each output of a model of regions, as nnU-Net counts them. A softmax has none."""
+    regions = [set(values) for name, values in declared.items() if name != "ignore" and any(values)]
+    return regions if any(len(values) > 1 for values in declared.values()) else []
 
 
 def mapped_scheme(text: str) -> Scheme:
@@ -111,54 +165,22 @@ def mapped_scheme(text: str) -> Scheme:
     return Scheme.of_tissues("the label map", {0: 0} | labels)
 
 
-def named_scheme(name: str) -> Scheme:
+def named_scheme(name: str, *, predicted: bool) -> Scheme:
     """The value of `--reference-labels` or `--prediction-labels`."""
     if name.lower() == "nnunet":
         return Scheme("nnU-Net's BraTS scheme", {value: value for value in range(Tissue.CAVITY)})
     if edition := edition_named(name):
         return Scheme.of_edition(edition)
     if Path(name).is_file():
-        return read_scheme(Path(name))
+        return read_scheme(Path(name), predicted=predicted)
     if "=" in name:
         return mapped_scheme(name)
     raise MMSCAError(f"A label scheme is an edition such as 2021, nnunet, a label map or a dataset.json, not {name!r}.")
 
 
-def dataset_folder(masks: Path) -> Path | None:
-    """Where nnU-Net keeps the `dataset.json` of a folder of masks or images, if there is one."""
-    masks = masks.resolve()
-    folders = [masks, *masks.parents][: 1 + _LEVELS_TO_DATASET.get(masks.name, 0)]
-    return next((folder for folder in folders if (folder / "dataset.json").is_file()), None)
-
-
-def folder_scheme(folder: Path, masks: Mapping[str, Path]) -> Scheme | None:
-    """The scheme of masks that are named after their case alone, which says nothing of who numbered the labels."""
-    if described := dataset_folder(folder):
-        return read_scheme(described / "dataset.json")
-    if folder.name == "labelsTr" and all(edition_of(case) is DECATHLON for case in masks):
-        return Scheme.of_edition(DECATHLON)
-    return None
-
-
-def scheme_by_label_4(masks: Mapping[str, Path]) -> Scheme | None:
-    """For scoring only. Later tasks, such as the paediatric one, also have a label 4, but other names."""
-    if any(case.lower().startswith("brats-") for case in masks) or not _highest_label_is_4(masks.values()):
-        return None
-    return Scheme("BraTS 2017–2021, which the first mask with enhancing tumour suggests,", EDITIONS[0].labels)
-
-
-def _highest_label_is_4(masks: Iterable[Path]) -> bool:
-    """The first mask with enhancing tumour decides, and any later one that contradicts it is an error."""
-    for path in masks:
-        voxels = Volume.read(path).voxels
-        if (highest := voxels.max()) >= 3:
-            return highest == 4 and not (voxels == 3).any()
-    return False
-
-
-def read_scheme(file: Path) -> Scheme:
+def read_scheme(file: Path, *, predicted: bool = False) -> Scheme:
     dataset = read_json(file)
     try:
-        return Scheme.of_dataset(dataset)
+        return Scheme.of_predictions(dataset) if predicted else Scheme.of_dataset(dataset)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise MMSCAError(f"{file} does not declare labels as nnU-Net v2 does, as names with their values.") from error

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnunet_mmmsca.brats.cases import Case, find_scans
-from nnunet_mmmsca.brats.identity import find_aliases, group_by_patient, likeness_of
 from nnunet_mmmsca.brats.likeness import spans_eras
+from nnunet_mmmsca.brats.patients import PatientIndex, find_aliases, likeness_of
 from nnunet_mmmsca.brats.records import SOURCES_FILE
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import Source, read_source
@@ -25,7 +25,7 @@ class Match:
 def match_patients(
     cases: Sequence[Case], sources: Sequence[Source], *, dataset: Path, channels: Sequence[str]
 ) -> dict[str, Match]:
-    """By case. `dataset` is a raw one."""
+    """By case. `dataset` is a raw one. Similar names count as one patient, which at worst leaves a scan out."""
     folders = [read_source(folder) for folder in dataset.glob("imagesT[rs]") if any(folder.iterdir())]
     own = find_scans(folders, channels=channels, numbering=channels, may_lack=True)
     raise_if_any(list(own.problems.values()))
@@ -39,10 +39,11 @@ def match_patients(
         list(pooled.values()),
         title="Matching patients",
     )
-    patients = group_by_patient(pooled, dict(zip(pooled, likenesses, strict=True)), aliases | find_aliases(sources))
+    by_key = dict(zip(pooled, likenesses, strict=True))
+    index = PatientIndex.of_cases(pooled, by_key, aliases | find_aliases(sources), similar_names="same-patient")
     return {
         key: Match(keys[0], {pooled[other].name for other in keys if "/" in other})
-        for keys in patients
+        for keys in index.patients
         for key in keys
         if "/" not in key
     }

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from nnunet_mmmsca.brats.archives import is_archive, unpack
 from nnunet_mmmsca.brats.layouts import Group, group_files, list_below
 from nnunet_mmmsca.brats.tables import read_paths
 from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def open_sources(paths: Sequence[Path], *, output: Path, ignore: Sequence[Path] 
             unpacked = None
             if given.is_file() and is_archive(given):
                 nearest = next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.is_dir())
-                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".unpacked-", dir=nearest))
+                scratch = stack.enter_context(scratch_folder(nearest))
                 unpack(given, unpacked := Path(scratch, given.name.partition(".")[0]))
             source = read_source(given, unpacked=unpacked, ignore=ignore)
             groups = [group for group in source.groups if group.files or group.folder.resolve() != output.resolve()]

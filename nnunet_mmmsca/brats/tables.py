@@ -2,10 +2,16 @@
 
 import csv
 import io
+import itertools
 import logging
+import math
 import re
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+from charset_normalizer import from_path
 
 from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
 from nnunet_mmmsca.brats.layouts import Group
@@ -15,11 +21,20 @@ from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 log = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 2**25
+MOST_VISITS = 20
+_ID = "(id|no|nr|num|number|code)?"
 _KEYS = {
-    "case": r"(case|subject|scan|name)?(id)?",
+    "case": r"(case|scan|name)?(id)?",
+    "visit": r"(visit|session|ses|timepoint)(id|no|nr|number)?",
+    # Each of these gives way to those before it.
     "patient": r"patient(id)?",
-    "participant": r"participant(id)?|(patient|participant)(no|nr|number)",  # Gives way to a patient.
+    "record": rf"(mrn|medicalrecord|nhs|hospital(?=[in])){_ID}",
+    "participant": rf"(participant|patient|person|pat|pt){_ID}|pid",
+    "subject": rf"(subject|subj){_ID}",
+    "patient name": r"(patients?|participant|subject)name",
 }
+_OF_PATIENTS = list(_KEYS)[2:]
+_QUOTES = '"“”'  # Windows puts them around a copied path.
 _NO_VALUE = ("", "NA", "N/A", "NAN", "NULL", "NONE", "-")
 
 
@@ -33,30 +48,49 @@ class Aliases:
 
 def read_paths(file: Path) -> list[Group]:
     """One case a row. Paths start at the file's folder."""
-    (columns, width), rows = _below_header(file)
+    columns, rows = _read_cases(file)
+    names_case = next((key for key in ("case", "subject") if key in columns), None)
+    of_patients = [key for key in _OF_PATIENTS if key in columns and (key != names_case or "visit" in columns)]
+    patients, above = _patients([[cells.get(key, "") for key in of_patients] for _, cells in rows])
     groups, problems = [], []
-    for line, row in rows:
-        cells = {key: cell for key, i in columns.items() if i < len(row) and (cell := row[i]).upper() not in _NO_VALUE}
-        name, patient, participant = (cells.pop(key, None) for key in _KEYS)
-        patient = patient or participant
-        name = name if "case" in columns else patient
-        if _columns(row) == columns or not (name or cells):
-            continue
-        if any(row[width:]):
-            problems.append(f"{file}, line {line}: the row has more cells than the header.")
-        elif not name or not is_case_name(name):
+    for (line, written), patient, patient_above in zip(rows, patients, above, strict=True):
+        cells = {key: cell for key, cell in written.items() if cell.upper() not in _NO_VALUE}
+        name = cells.get(names_case) if names_case else None
+        if names_case != "case" and (name := name or patient) and "visit" in cells:
+            name = f"{name}_{cells['visit']}"
+        if not name or not is_case_name(name):
             problems.append(f"{file}, line {line}: a case needs a name that a file can have, not {name or ''!r}.")
-        else:
-            paths = {role: [file.parent / Path(cell.replace("\\", "/"))] for role, cell in cells.items()}
-            groups.append(Group(official_name(name), file, paths, patient))
+            continue
+        paths = {role: [file.parent / cell.replace("\\", "/")] for role, cell in cells.items() if role not in _KEYS}
+        groups.append(Group(official_name(name), file, paths, patient, patient_above))
     raise_if_any(problems)
     return groups
+
+
+def _patients(rows: list[list[str]]) -> tuple[list[str | None], list[str | None]]:
+    """Each row's patient, and whose it may be. `rows` hold the cells that can name one.
+
+    Merged cells leave a patient's later rows blank. That is plain if the first row names one and no name recurs.
+    """
+    named = [next((cell for cell in row if cell.upper() not in _NO_VALUE), None) for row in rows]
+    above: list[str | None] = []
+    for row, patient in zip(rows, named, strict=True):
+        above.append(patient if any(row) or not above else above[-1])
+    given, visits = [patient_key(patient) for patient in named if patient], Counter(filter(None, above))
+    if rows and any(rows[0]) and len(set(given)) == len(given) and max(visits.values(), default=0) <= MOST_VISITS:
+        return above, [None] * len(rows)
+    return named, above
+
+
+def patient_key(patient: str) -> str:
+    """A spreadsheet turns `001` into `1`, and pandas into `1.0`."""
+    return re.sub(r"(?<!\d)0+(?=\d)|\.0$", "", " ".join(patient.casefold().split()))
 
 
 def read_name_mapping(file: Path) -> list[Aliases]:
     """The BraTS names on a line belong to one scan. They are ASCII and unmistakable, so the dialect does not matter."""
     rows = []
-    for line in _text(file, errors="replace").splitlines():
+    for line in _text(file).splitlines():
         words = re.findall(r"[\w-]+", line, re.ASCII)
         if names := tuple(official_name(word) for word in words if edition_of(word)):
             rows.append(Aliases(names, next((w.upper() for w in words if w.upper() in ("HGG", "LGG")), None)))
@@ -65,25 +99,46 @@ def read_name_mapping(file: Path) -> list[Aliases]:
     return rows
 
 
-def _below_header(file: Path) -> tuple[tuple[dict[str, int], int], list[tuple[int, list[str]]]]:
-    """The header is the first row that names a case and a sequence, and it shows which separator is in use."""
-    text = _text(file, errors="strict")
+def read_table(file: Path, is_header: Callable[[list[str]], bool]) -> list[tuple[int, list[str]]]:
+    """The rows from the header on, with their line numbers. The header shows which separator is in use."""
+    text = _text(file)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
         try:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error as error:
             raise MMSCAError(f"{file}, line {reader.line_num}: {error}.") from error
-        for index, (line, row) in enumerate(rows):
-            columns = _columns(row)
-            if columns.keys() & _KEYS.keys() and columns.keys() & set(CHANNELS):
-                if len(columns) < sum(_column(cell) is not None for cell in row):
-                    raise MMSCAError(f"{file}, line {line}: two of the columns {row} mean the same.")
-                unused = [cell for cell in row if cell and not _column(cell)]
-                if unused and not columns.keys() & {"patient", "participant"}:
-                    log.warning("%s: not using %s. If one of them names the patient, call it patient.", file, unused)
-                return (columns, len(row)), rows[index + 1 :]
-    raise MMSCAError(f"{file} has no header like case,t1,t1ce,t2,flair,seg. It must be saved as CSV UTF-8.")
+        if rows := list(itertools.dropwhile(lambda numbered: not is_header(numbered[1]), rows)):
+            return rows
+    return []
+
+
+def _read_cases(file: Path) -> tuple[dict[str, int], list[tuple[int, dict[str, str]]]]:
+    """The columns that we know, and each row's cells in them."""
+    table = read_table(file, _is_header)
+    if not table:
+        raise MMSCAError(f"{file} has no header like case,t1,t1ce,t2,flair,seg.")
+    (line, header), *rows = table
+    columns = _columns(header)
+    if len(columns) < sum(_column(cell) is not None for cell in header):
+        raise MMSCAError(f"{file}, line {line}: two of the columns {header} mean the same.")
+    if (unused := [cell for cell in header if cell and not _column(cell)]) and columns.keys().isdisjoint(_OF_PATIENTS):
+        log.warning("%s: not using %s. If one of them names the patient, call it patient.", file, unused)
+    cases = [
+        (line, row, cells)
+        for line, row in rows
+        if _columns(row) != columns
+        for cells in [{key: row[index].strip(_QUOTES) for key, index in columns.items() if index < len(row)}]
+        if any(cell.upper() not in _NO_VALUE for cell in cells.values())
+    ]
+    too_wide = [line for line, row, _ in cases if any(row[len(header) :])]
+    raise_if_any([f"{file}, line {line}: the row has more cells than the header." for line in too_wide])
+    return columns, [(line, cells) for line, _, cells in cases]
+
+
+def _is_header(row: list[str]) -> bool:
+    columns = _columns(row).keys()
+    return not columns.isdisjoint(("case", *_OF_PATIENTS)) and not columns.isdisjoint(CHANNELS)
 
 
 def _columns(row: list[str]) -> dict[str, int]:
@@ -96,10 +151,10 @@ def _column(title: str) -> str | None:
     return keys[0] if keys else role_of_collection(word)
 
 
-def _text(file: Path, *, errors: str) -> str:
+def _text(file: Path) -> str:
     if file.stat().st_size > MAX_TABLE_BYTES:
         raise MMSCAError(f"{file} is larger than {MAX_TABLE_BYTES >> 20} MiB, which no list of cases is.")
-    try:
-        return file.read_text("utf-8-sig", errors)
-    except UnicodeDecodeError as error:
-        raise MMSCAError(f"{file} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    decoded = from_path(file, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
+    if decoded is None:
+        raise MMSCAError(f"{file} is not text in an encoding that we read. Save it as CSV UTF-8.")
+    return str(decoded)

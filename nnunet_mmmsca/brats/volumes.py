@@ -1,14 +1,17 @@
-"""Reading and checking one NIfTI volume."""
+"""Reading and checking one volume."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from gzip import GzipFile
+from io import IOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import nibabel
 import numpy as np
@@ -17,13 +20,18 @@ from nibabel import orientations
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError, SpatialImage
 from nibabel.wrapstruct import WrapStructError
+from xopen import xopen
 
 from nnunet_mmmsca.errors import MMSCAError
 
 MAX_VOXELS = 2**28
+LABEL_TOLERANCE = 0.02  # nibabel scales floats that it saves as integers, so that 1 comes back as 1.004.
 RAS, LPS = np.eye(4), np.diag([-1, -1, 1, 1])
+FLIPS = [axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count)]
 
 _AFFINE_TOLERANCE = np.array([1e-3, 1e-3, 1e-3, 0.1])  # In mm: for each axis's step, and for the origin.
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # By NIfTI's codes for metres and micrometres.
+_LARGEST_VOXEL_MM = 100
 _UNREADABLE: tuple[Any, ...] = (
     OSError,
     EOFError,
@@ -44,44 +52,36 @@ class UnknownLabelError(MMSCAError):
 class Volume:
     path: Path  # For an image in memory, what to call it.
     voxels: np.ndarray
-    affine: np.ndarray
+    affine: np.ndarray  # In mm, whatever the header's units.
     header: nibabel.Nifti1Header
+    verbatim: bool = False  # Whether the file is a gzipped NIfTI-1 in mm with these values, as nnU-Net can read it.
 
     @classmethod
     def read(cls, path: Path, *, axes: int = 3) -> Volume:
+        """NIfTI, or any other format that SimpleITK reads."""
+        if not path.name.lower().endswith((".nii", ".nii.gz")):
+            return cls.of(_read_with_simpleitk(path, axes=axes), path, axes=axes)
         with open_nifti(path) as image:
-            return cls.of(image, path, axes=axes)
+            volume = cls.of(image, path, axes=axes)
+            gzipped = isinstance(image.file_map["image"].fileobj, GzipFile)
+        plain = type(image) is nibabel.Nifti1Image and _mm_per_unit(volume.header) == 1
+        return replace(volume, verbatim=gzipped and plain)
 
     @classmethod
     def of(cls, image: SpatialImage, path: Path, *, axes: int = 3) -> Volume:
         """Further axes of length 1, which some tools add, are dropped."""
-        shape = image.shape[:axes]
-        if len(shape) < axes or math.prod(image.shape[axes:]) != 1 or not 0 < math.prod(shape) <= MAX_VOXELS:
-            raise MMSCAError(f"{path} has shape {image.shape}; expected {axes} axes and at most 2^28 voxels.")
+        _require_shape(image.shape, path, axes=axes)
         if image.get_data_dtype().kind not in "iuf":
             raise MMSCAError(f"{path} holds {image.get_data_dtype()}, not real numbers.")
         if image.affine is None or not np.isfinite(image.affine).all() or np.linalg.matrix_rank(image.affine) < 4:
             raise MMSCAError(f"{path} has an affine that does not place it in space.")
-        header = nibabel.Nifti1Header.from_header(image.header)
+        header = nibabel.Nifti1Header.from_header(image.header, check=False)
+        header["sizeof_hdr"], header["magic"] = header.sizeof_hdr, header.single_magic  # NIfTI-2 has others.
+        affine = _scaled(image.affine, unit := _mm_per_unit(header))
+        if unit > 1 and (size := nibabel.affines.voxel_sizes(affine).max()) > _LARGEST_VOXEL_MM:
+            raise MMSCAError(f"{path} has voxels of {size / unit:g} metres. Correct the units in its header.")
         with _reading(path):
-            return cls(path, np.asarray(image.dataobj).reshape(shape), np.asarray(image.affine), header)
-
-    @classmethod
-    def read_any_format(cls, path: Path) -> Volume:
-        """Also the other formats in which nnU-Net writes masks."""
-        if path.name.lower().endswith((".nii", ".nii.gz")):
-            return cls.read(path)
-        import SimpleITK as sitk
-
-        try:
-            image = sitk.ReadImage(path)
-        except RuntimeError as error:
-            raise MMSCAError(f"{path} cannot be read.") from error
-        axes, affine = image.GetDimension(), np.eye(4)
-        affine[:axes, :axes] = np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing()
-        affine[:axes, 3] = image.GetOrigin()
-        voxels = np.atleast_3d(sitk.GetArrayFromImage(image).T)
-        return cls(path, voxels, LPS @ affine, nibabel.Nifti1Header())
+            return cls(path, np.asarray(image.dataobj).reshape(image.shape[:axes]), affine, header)
 
     @property
     def spacing(self) -> tuple[float, ...]:
@@ -102,33 +102,92 @@ class Volume:
             raise MMSCAError(f"{self.path} is shifted, scaled or flipped against {other.path}: their affines differ.")
         return replace(turned, affine=other.affine)
 
-    def image_of(self, voxels: np.ndarray) -> nibabel.Nifti1Image:
+    def image_of(self, voxels: np.ndarray, *, in_mm: bool = False) -> nibabel.Nifti1Image:
         """Other voxels on this grid. The header keeps its geometry, and drops what described the old values."""
-        image = nibabel.Nifti1Image(voxels, self.affine, self.header, dtype=voxels.dtype)
+        unit = _mm_per_unit(self.header)
+        affine = self.affine if in_mm else _scaled(self.affine, 1 / unit)
+        image = nibabel.Nifti1Image(voxels, affine, self.header, dtype=voxels.dtype)
+        if in_mm and unit != 1:
+            image.header.set_xyzt_units("mm")
         image.header["cal_min"] = image.header["cal_max"] = 0
         image.header.extensions.clear()
         return image
 
+    def label_values(self) -> set[float]:
+        """Those of a mask, other than 0."""
+        return set(self._labelled()[1]) - {0}
+
     def relabelled(self, labels: Mapping[int, int], *, scheme: str) -> np.ndarray:
         """Translate every value through `labels`, which must know them all and keep 0 as it is."""
-        flat = self.voxels.ravel(order="F")
-        where = np.flatnonzero(flat != 0)
-        values, inverse = np.unique(flat[where], return_inverse=True)
-        if unknown := [value for value in values.tolist() if value not in labels]:
+        where, values, inverse = self._labelled()
+        if unknown := [value for value in values if value not in labels]:
             shown = ", ".join(f"{value:g}" for value in unknown[:5])
             raise UnknownLabelError(f"{self.path} holds the unknown label {shown}; {scheme} has only {sorted(labels)}.")
-        result = np.zeros(flat.shape, np.min_scalar_type(int(max(labels.values()))))
-        result[where] = np.array([labels[value] for value in values.tolist()], result.dtype)[inverse]
+        result = np.zeros(self.voxels.size, np.min_scalar_type(int(max(labels.values()))))
+        result[where] = np.array([labels[int(value)] for value in values], result.dtype)[inverse]
         return result.reshape(self.voxels.shape, order="F")
+
+    def _labelled(self) -> tuple[np.ndarray, list[float], np.ndarray]:
+        """The flat indices of a mask's foreground, its values, and which of those each of the voxels has."""
+        flat = self.voxels.ravel(order="F")
+        where = np.flatnonzero(flat != 0)
+        if len(where) == len(flat):  # It has no zeros, so its background may be NaN.
+            where = np.flatnonzero(~np.isnan(flat))
+        values, inverse = np.unique(flat[where], return_inverse=True)
+        whole = np.isclose(values, np.rint(values), rtol=0, atol=LABEL_TOLERANCE)
+        return where, np.where(whole, np.rint(values), values).tolist(), inverse
+
+
+Scan = dict[str, Volume]  # By channel, all on the grid of the first. An absent sequence is left out.
 
 
 @contextmanager
 def open_nifti(path: Path, *, header_only: bool = False) -> Iterator[nibabel.Nifti1Image]:
     """Voxels are read when they are asked for, within the block."""
-    with _reading(path), igzip.open(path) if is_compressed(path) else path.open("rb") as file:
-        yield nibabel.Nifti1Image.from_file_map(nibabel.Nifti1Image.make_file_map({"image": file}), mmap=False)
+    with (
+        _reading(path),
+        path.open("rb") as named,
+        open(named.fileno(), "rb", closefd=False) as nameless,  # Without a name, xopen goes by the content.
+        xopen(nameless, "rb", threads=0) as file,
+    ):
+        second = nibabel.Nifti2Header.may_contain_header(file.read(nibabel.Nifti2Header.sizeof_hdr))
+        file.seek(0)
+        kind = nibabel.Nifti2Image if second else nibabel.Nifti1Image
+        yield kind.from_file_map(kind.make_file_map({"image": cast(IOBase, file)}), mmap=False)
         if not header_only:
             file.read(1)  # Only at its end does gzip verify its checksum.
+
+
+def _read_with_simpleitk(path: Path, *, axes: int) -> nibabel.Nifti1Image:
+    import SimpleITK as sitk
+
+    reader = sitk.ImageFileReader()
+    reader.SetFileName(str(path))
+    try:
+        reader.ReadImageInformation()
+        size, values = (*reader.GetSize(), 1)[: max(3, reader.GetDimension())], reader.GetNumberOfComponents()
+        _require_shape(size if values == 1 else (*size, values), path, axes=axes)
+        voxels = sitk.GetArrayFromImage(reader.Execute())
+    except RuntimeError as error:
+        raise MMSCAError(f"{path} cannot be read: {str(error).strip().splitlines()[-1]}") from error
+    count, affine = reader.GetDimension(), np.eye(4)
+    steps, spatial = np.reshape(reader.GetDirection(), (count, count)) * reader.GetSpacing(), min(count, 3)
+    affine[:spatial, :spatial], affine[:spatial, 3] = steps[:spatial, :spatial], reader.GetOrigin()[:spatial]
+    voxels = np.atleast_3d(voxels.T) if values == 1 else np.moveaxis(voxels.T, 0, -1)
+    return nibabel.Nifti1Image(voxels, LPS @ affine, dtype=voxels.dtype)
+
+
+def _require_shape(shape: Sequence[int], path: Path, *, axes: int) -> None:
+    if len(shape) < axes or math.prod(shape[axes:]) != 1 or not 0 < math.prod(shape) <= MAX_VOXELS:
+        raise MMSCAError(f"{path} has shape {shape}; expected {axes} axes and at most 2^28 voxels.")
+
+
+def _mm_per_unit(header: nibabel.Nifti1Header) -> float:
+    return _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1)
+
+
+def _scaled(affine: np.ndarray, factor: float) -> np.ndarray:
+    return np.diag([factor, factor, factor, 1]) @ affine
 
 
 @contextmanager
@@ -138,10 +197,6 @@ def _reading(path: Path) -> Iterator[None]:
     except _UNREADABLE as error:
         cause = "it is empty" if path.is_file() and not path.stat().st_size else " ".join(str(error).split())
         raise MMSCAError(f"{path} cannot be read: {cause}") from error
-
-
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
 
 
 def compress(image: nibabel.Nifti1Image) -> bytes:

@@ -89,7 +89,7 @@ def predict(arguments: Namespace) -> None:
         from nnunet_mmmsca import Segmenter
         from nnunet_mmmsca.inference.predict import predict
 
-    settings = ("folds", "checkpoint", "device", "mirror", "tiles", "postprocess")
+    settings = ("folds", "checkpoint", "device", "mirror", "tiles", "postprocess", "allow_unprepared")
     segmenter = Segmenter(arguments.models, **{name: getattr(arguments, name) for name in settings})
     sources = sequences or arguments.sources
     predict(
@@ -124,6 +124,7 @@ def compare(arguments: Namespace) -> None:
             reference=arguments.reference,
             folds=arguments.folds,
             seeds=arguments.seeds,
+            allow_different_datasets=arguments.allow_different_datasets,
         )
     )
 

@@ -19,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Scratch folders get removed.
     try:
         arguments.run(arguments)
-    except (MMSCAError, OSError) as error:
-        print(f"mmsca: error: {error}", file=sys.stderr)
+    except (MMSCAError, OSError, MemoryError) as error:
+        print(f"mmsca: error: {'Out of memory.' if isinstance(error, MemoryError) else error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         resumes = arguments.run in (commands.study, commands.pretrain, commands.adapt, commands.predict)

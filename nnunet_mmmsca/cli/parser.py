@@ -2,8 +2,10 @@
 
 from argparse import ArgumentParser
 from pathlib import Path
+from typing import get_args
 
 from nnunet_mmmsca.brats.editions import CHANNELS
+from nnunet_mmmsca.brats.options import SimilarNames
 from nnunet_mmmsca.cli import commands
 from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import DEVICES, StudyOptions
@@ -134,6 +136,18 @@ def _conversion(parser: ArgumentParser) -> None:
         help="your own splits_final.json, or the paper's 70/20/10 split (default: 5 folds of patients)",
     )
     add("--test-fraction", type=float, default=0, metavar="SHARE", help="hold these patients out in imagesTs")
+    add("--allow-leaks", action="store_true", help="keep --splits that have a patient on both sides of a fold")
+    add(
+        "--similar-names",
+        choices=get_args(SimilarNames),
+        help="whose scans cases such as P1_a and P1_b are, if nothing else tells",
+    )
+    _unprepared(parser)
+
+
+def _unprepared(parser: ArgumentParser) -> None:
+    summary = "use scans that seem to have their skull or misaligned sequences, in place of refusing them"
+    parser.add_argument("--allow-unprepared", action="store_true", help=summary)
 
 
 def _labels(parser: ArgumentParser) -> None:
@@ -177,6 +191,7 @@ def _pretrain(parser: ArgumentParser) -> None:
         help="also use this fold's training patients; the weights are then for that fold only",
     )
     add("--epochs", type=int, metavar="N", help="default: half of the configuration's")
+    _unprepared(parser)
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
 
 
@@ -187,6 +202,7 @@ def _adapt(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="the new model, for mmsca predict -m")
     add("-f", "--folds", nargs="+", metavar="N", help="each is adapted by itself (default: every finished fold)")
     add("--epochs", type=int, metavar="N", help="default: a third of the model's, and at most 20")
+    _unprepared(parser)
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
     _labels(parser)
 
@@ -215,6 +231,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
     add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, in less memory")
     add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")
+    _unprepared(parser)
     for flag, extra, summary in (
         ("--save_probabilities", "probabilities", "of WT, TC and ET"),
         ("--disagreement", "disagreement", "the percentage of folds that differ from the ensemble"),
@@ -246,6 +263,11 @@ def _compare(parser: ArgumentParser) -> None:
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: the folds that every model has finished")
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
     add("--seeds", action="store_true", help="folders that differ only in a final _seedN are one model's repetitions")
+    add(
+        "--allow-different-datasets",
+        action="store_true",
+        help="compare models of classes with models of regions, or models with different training cases",
+    )
 
 
 def _bench(parser: ArgumentParser) -> None:

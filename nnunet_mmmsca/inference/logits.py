@@ -13,6 +13,7 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.inference.sliding_window_prediction import compute_gaussian, compute_steps_for_sliding_window
 from torch import Tensor, nn
 
+from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.inference.model import Model
 from nnunet_mmmsca.inference.one_pass import Axis, Tiling, follow_tiling, takes_any_size
 from nnunet_mmmsca.training.engine.arithmetic import has_bfloat16
@@ -37,13 +38,18 @@ class StockFolds:
             self._predictor = nnUNetPredictor(TILE_STEP, use_mirroring=mirror, device=device, allow_tqdm=False)
         self._predictor.configuration_manager, self._predictor.label_manager = model.configuration, model.labels
         self._predictor.allowed_mirroring_axes = model.mirror_axes or None
-        self._networks = model.networks
+        self._networks, self._folder = model.networks, model.folder
 
     def __call__(self, data: Tensor) -> list[Tensor]:
         logits = []
         for network in self._networks:
             self._predictor.network = network
-            logits.append(self._predictor.predict_sliding_window_return_logits(data).cpu())
+            try:
+                logits.append(self._predictor.predict_sliding_window_return_logits(data).cpu())
+            except RuntimeError as error:
+                if "Encountered inf" not in str(error):  # nnU-Net has no class for this error.
+                    raise
+                raise MMSCAError(f"The outputs of {self._folder} are not finite.") from error
         return logits
 
 

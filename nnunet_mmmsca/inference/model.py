@@ -16,9 +16,9 @@ from nnunetv2.inference.export_prediction import convert_predicted_logits_to_seg
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import Tensor, nn
 
-from nnunet_mmmsca.brats.scans import Scan
+from nnunet_mmmsca.brats.labels import declared_values
 from nnunet_mmmsca.brats.schemes import Scheme
-from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.brats.volumes import Scan, Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
@@ -75,13 +75,17 @@ class Model(Preprocessing):
         configuration = plans.get_configuration(first["init_args"]["configuration"])
         trust.require_known_network(configuration)
         trust.require_known_steps(plans, configuration)
+        trust.require_valid_geometry(configuration)
         scheme, trainer = Scheme.of_dataset(dataset), find_trainer(first["trainer_name"])
         if configuration.previous_stage_name:
             raise MMSCAError("it is the second stage of a cascade, which only nnUNetv2_predict runs")
         if not scheme.is_only_brats:
             raise MMSCAError(f"its labels {list(dataset['labels'])} are not BraTS's regions or tissues")
-        labels = plans.get_label_manager(dataset)
-        network = build_network(trainer, plans, configuration, dataset).eval()
+        # nnU-Net's label manager keeps values in quotes as text, and needs an order even where we do not use it.
+        unquoted = {name: list(v) if len(v) > 1 else v[0] for name, v in declared_values(dataset["labels"]).items()}
+        described = dataset | {"labels": unquoted, "regions_class_order": scheme.painted or None}
+        labels = plans.get_label_manager(described)
+        network = build_network(trainer, plans, configuration, described).eval()
         networks = [network, *(copy.deepcopy(network) for _ in checkpoints[1:])]
         mirror_axes = tuple(first.get("inference_allowed_mirroring_axes") or ())
         shared = {key: value for key, value in plans.plans.items() if key not in (PLANS_KEY, "configurations")}
@@ -90,7 +94,7 @@ class Model(Preprocessing):
             each.load_state_dict(checkpoint["network_weights"])
             for tensor in (*each.parameters(), *each.buffers()):
                 digest.update(tensor.detach().contiguous().numpy().data)
-        thresholds = Thresholds.in_plans(plans.plans)
+        thresholds = Thresholds.stored(plans.plans, dataset)
         return cls(
             plans, configuration, dataset, folder, trainer, labels, scheme, mirror_axes, thresholds, folds, networks,
             digest.hexdigest(),
@@ -113,11 +117,6 @@ class Model(Preprocessing):
             logits, self.plans, self.configuration, self.labels, prepared.properties, True, torch.get_num_threads()
         )
         return np.moveaxis(replace(prepared.turned, voxels=outputs.T).oriented_like(prepared.affine).voxels, -1, 0)
-
-    def tissues(self, probabilities: np.ndarray) -> np.ndarray:
-        values = self.labels.convert_probabilities_to_segmentation(probabilities)
-        tissue_of = [self.scheme.labels.get(value, 0) for value in range(max(self.scheme.labels) + 1)]
-        return np.array(tissue_of, np.uint8)[values]
 
 
 def _fold_of(checkpoint: Path) -> int | str:

@@ -1,49 +1,62 @@
 """The folder that `mmsca predict` writes."""
 
 import hashlib
-import itertools
 import math
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock
 
 from nnunet_mmmsca import escaping
-from nnunet_mmmsca.brats.editions import Edition
+from nnunet_mmmsca.brats.editions import edition_named
 from nnunet_mmmsca.brats.labels import POST_TREATMENT_REGIONS, Tissue
 from nnunet_mmmsca.brats.marks import Mark, checksum, read_mark
+from nnunet_mmmsca.brats.tables import read_table
 from nnunet_mmmsca.brats.volumes import Volume, compress
 from nnunet_mmmsca.cache import Cache, cache_beside
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import write_bytes
 from nnunet_mmmsca.inference.overlay import overlay_png
 from nnunet_mmmsca.inference.segmentation import Segmentation
+from nnunet_mmmsca.output_files import OutputFiles, put_aside
 from nnunet_mmmsca.parallel import try_cases
 
 Extra = Literal["probabilities", "disagreement", "overlays"]  # Each has a folder of that name.
+Row = dict[str, Any]
 _ENDINGS: dict[Extra, str] = {"probabilities": ".nii.gz", "disagreement": ".nii.gz", "overlays": ".png"}
-TABLE, REPLACED = "volumes.csv", "replaced"
-_NOTES = ("absent", "unreliable")  # Its last columns.
+TABLE = "volumes.csv"
+_NOTES = ("absent", "unreliable", "corrected")
+_COLUMNS = ("case", "labels", *(f"{region}_ml" for region in POST_TREATMENT_REGIONS), *_NOTES)
 
 
 @dataclass(frozen=True)
-class _Written:
+class _Stored:
+    """A whole mask that this command once wrote."""
+
     mark: Mark
-    row: dict[str, Any]
+    volume: Volume
+
+    @cached_property
+    def corrected(self) -> bool:
+        return checksum(self.volume.voxels) != self.mark.checksum
 
 
 class OutputFolder:
-    """Any thread may use it, each for a case of its own."""
+    """Any thread may use it, each for a case of its own. Other processes may write to the folder meanwhile."""
 
     def __init__(self, path: Path, extras: Collection[Extra] = ()) -> None:
         self.path, self.extras = path, extras
-        self._rows: dict[str, dict[str, Any]] = {}
         self.replaced: list[str] = []  # The names of the files that were put aside.
+        self.corrected: list[str] = []  # The cases whose masks someone has edited, and that were left as they are.
+        self._rows: dict[tuple[str, str], Row] = {}  # By case and the digest of its mask.
+        self._earlier = _read_rows(path / TABLE)
         self._drawing = threading.Lock()
 
     def mask(self, case: str) -> Path:
@@ -51,6 +64,9 @@ class OutputFolder:
 
     def _extra(self, case: str, kind: Extra) -> Path:
         return self.path / kind / f"{case}{_ENDINGS[kind]}"
+
+    def _locked(self) -> FileLock:
+        return FileLock(self.path / f".{TABLE}.lock")
 
     def refuse_to_overwrite(self, cases: Iterable[str], inputs: Iterable[Path]) -> None:
         targets = [path for case in cases for path in (self.mask(case), *(self._extra(case, e) for e in _ENDINGS))]
@@ -60,51 +76,61 @@ class OutputFolder:
                 raise MMSCAError(f"{target} is one of the inputs, and would be overwritten. Choose another -o.")
 
     def is_current(self, case: str, origin: tuple[str, str]) -> bool:
-        mark = read_mark(self.mask(case))
-        if (
-            not mark
-            or (mark.scans, mark.settings) != origin
-            or not all(self._extra(case, kind).exists() for kind in self.extras)
-        ):
+        """Whether the case needs no prediction: its mask has this `origin`, or someone has corrected it."""
+        if (stored := self._read(case)) is None:
             return False
-        if written := self._read(case):
-            self._rows[case] = written.row
-        return written is not None
+        if not stored.corrected:
+            return stored.mark.origin == origin and all(self._extra(case, kind).exists() for kind in self.extras)
+        if stored.mark.scans not in ("", origin[0]):
+            raise MMSCAError(f"{self.mask(case)} is a corrected mask of other scans. Move it, or choose another -o.")
+        self.corrected.append(case)
+        return True
 
     def write(self, case: str, segmentation: Segmentation, *, background: Volume) -> None:
         """The mask goes first and comes back last, so that it never vouches for another run's files."""
-        mask, extras = (
-            compress(segmentation.mask),
-            {e: self._content(e, case, segmentation, background) for e in self.extras},
-        )
-        self._clear(case, segmentation.origin)
-        for kind, content in extras.items():
-            (self.path / kind).mkdir(exist_ok=True)
-            write_bytes(self._extra(case, kind), content)
-        write_bytes(self.mask(case), mask)
-        labels = np.asarray(segmentation.mask.dataobj)
-        self._rows[case] = _row(case, segmentation.grid, labels, segmentation.edition, segmentation.absent)
+        mask = compress(segmentation.mask)
+        extras = {kind: self._content(kind, case, segmentation, background) for kind in self.extras}
+        with self._locked():
+            self._clear(case, segmentation.origin)
+            for kind, content in extras.items():
+                (self.path / kind).mkdir(exist_ok=True)
+                write_bytes(self._extra(case, kind), content)
+            write_bytes(self.mask(case), mask)
+        stored = _Stored(segmentation.mark, Volume.of(segmentation.mask, self.mask(case)))
+        self._rows[case, hashlib.sha256(mask).hexdigest()] = _row(case, stored)
 
-    def write_table(self) -> pd.DataFrame:
-        """Of every mask of ours in the folder, whichever run made it."""
-        names = [path.name.removesuffix(".nii.gz") for path in self.path.glob("*.nii.gz")]
-        with cache_beside(self.path / TABLE) as cache:  # Or a loop over single cases would take quadratic time.
-            others = [name for name in names if name not in self._rows]
-            earlier = try_cases(partial(self._earlier_row, cache), others, title="Measuring")
-        rows = [*self._rows.values(), *(row for row in earlier if isinstance(row, dict))]
-        table = pd.DataFrame(sorted(rows, key=lambda row: row["case"]))
-        if rows:
-            table = table[sorted(table, key=_NOTES.__contains__)]
-            if (file := self.path / TABLE).exists() and not file.read_bytes().startswith(b"case,labels,"):
-                self._put_aside(file)
-            write_bytes(self.path / TABLE, escaping.to_csv(table).encode(), shared=True)
-        return table
+    def write_table(self) -> tuple[pd.DataFrame, dict[str, str]]:
+        """Of every mask of ours in the folder, whichever run made it. Also returns why any could not be measured."""
+        with self._locked():
+            self._earlier = _read_rows(self.path / TABLE)
+            files = OutputFiles(self.path / TABLE, move_others=True)
+            cases = sorted(path.name.removesuffix(".nii.gz") for path in self.path.glob("*.nii.gz"))
+            with cache_beside(self.path / TABLE) as cache:  # Or a loop over single cases would take quadratic time.
+                found = dict(
+                    zip(cases, try_cases(partial(self._measure, cache), cases, title="Measuring"), strict=True)
+                )
+            problems = {case: str(each) for case, each in found.items() if isinstance(each, MMSCAError)}
+            rows = {
+                case: each if isinstance(each, dict) else self._unmeasured(case) for case, each in found.items() if each
+            }
+            added = {case: {k: v for k, v in row.items() if k not in _COLUMNS} for case, row in self._earlier.items()}
+            table = pd.DataFrame([row | added.get(case, {}) for case, row in rows.items()])
+            table = table[[*(name for name in _COLUMNS if name in table), *(n for n in table if n not in _COLUMNS)]]
+            if rows:
+                orphaned = any(any(cells.values()) for case, cells in added.items() if case not in rows)
+                files.write({TABLE: escaping.to_csv(table).encode()}, keep_earlier=orphaned)
+        return table, problems
 
-    def _earlier_row(self, cache: Cache, case: str) -> dict[str, Any] | None:
-        if not read_mark(mask := self.mask(case)):
+    def _measure(self, cache: Cache, case: str) -> Row | None:
+        if not (mark := self._mark(case)):
             return None
-        content = hashlib.sha256(mask.read_bytes()).hexdigest()
-        return cache.get((case, content), lambda: (written := self._read(case)) and written.row)
+        key = case, hashlib.sha256(self.mask(case).read_bytes()).hexdigest()
+        return self._rows.get(key) or cache.get((key, mark), lambda: (found := self._read(case)) and _row(case, found))
+
+    def _unmeasured(self, case: str) -> Row:
+        """The row stays, because it may be all that tells whose labels the mask has."""
+        earlier = self._earlier.get(case, {})
+        return {"case": case} | {name: earlier[name] for name in ("labels", *_NOTES) if name in earlier}
 
     def _content(self, kind: Extra, case: str, segmentation: Segmentation, background: Volume) -> bytes:
         if kind != "overlays":
@@ -114,34 +140,39 @@ class OutputFolder:
         with self._drawing:
             return overlay_png(background, tissues, title=case, cavity=cavity)
 
-    def _read(self, case: str) -> _Written | None:
-        """None unless the mask is whole, ours, and as we wrote it."""
+    def _mark(self, case: str) -> Mark | None:
+        """Many editors drop the header's text. The table then still shows that the mask was ours."""
+        if mark := read_mark(self.mask(case)):
+            return mark
+        row = self._earlier.get(case, {})
+        if not (edition := edition_named(row.get("labels", ""))):
+            return None
+        unprepared = tuple(word for word in row.get("unreliable", "").split() if word != "ET")
+        return Mark(edition, "", "", "", tuple(row.get("absent", "").split()), unprepared)
+
+    def _read(self, case: str) -> _Stored | None:
+        """None if the mask is absent or damaged."""
         try:
-            mark = read_mark(self.mask(case))
-            volume = Volume.read(self.mask(case)) if mark else None
+            volume = Volume.read(self.mask(case))
         except MMSCAError:
             return None
-        if not mark or not volume or checksum(volume.voxels) != mark.checksum:
-            return None
-        return _Written(mark, _row(case, volume, volume.voxels, mark.edition, mark.absent))
+        if not (mark := self._mark(case)):
+            raise MMSCAError(f"{volume.path} is not from mmsca predict, so it stays. Move it, or choose another -o.")
+        return _Stored(mark, volume)
 
     def _clear(self, case: str, origin: tuple[str, str]) -> None:
-        """A mask of other scans or models, or that someone made or corrected, is work that this run does not redo."""
-        mask, written = self.mask(case), self._read(case)
-        if written and (written.mark.scans, written.mark.settings) == origin:
+        """A mask of other scans or models is work that this run does not redo."""
+        mask, stored = self.mask(case), self._read(case)
+        if stored and stored.corrected:
+            raise MMSCAError(f"{mask} was edited during this run, so it stays.")
+        if stored and stored.mark.origin == origin:
             return  # Only an extra was lacking, and the others still hold.
         if read_mark(mask):
             for kind in _ENDINGS:
                 self._extra(case, kind).unlink(missing_ok=True)
         if mask.exists():
-            self._put_aside(mask)
-
-    def _put_aside(self, file: Path) -> None:
-        names = (self.path / REPLACED / str(number) / file.name for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
-        aside.parent.mkdir(parents=True, exist_ok=True)
-        file.rename(aside)
-        self.replaced.append(file.name)
+            put_aside(self.path, [mask.name])
+            self.replaced.append(mask.name)
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -149,16 +180,27 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _row(case: str, grid: Volume, labels: np.ndarray, edition: Edition, absent: Sequence[str]) -> dict[str, Any]:
-    flat = labels.ravel(order="K")
+def _read_rows(table: Path) -> dict[str, dict[str, str]]:
+    """By case, however a spreadsheet has saved them since."""
+    with suppress(MMSCAError, FileNotFoundError):
+        if found := read_table(table, lambda row: {"case", "labels"} <= set(row)):
+            header, *lines = (cells for _, cells in found)
+            rows = [{name: cell for name, cell in zip(header, cells, strict=False) if name} for cells in lines]
+            return {row["case"].removeprefix("'"): row for row in rows if row.get("case")}
+    return {}
+
+
+def _row(case: str, stored: _Stored) -> Row:
+    mark, edition = stored.mark, stored.mark.edition
+    tissues = stored.volume.relabelled(edition.labels, scheme=f"BraTS {edition.name}").ravel(order="K")
     counts, millilitres = (
-        np.bincount(flat[flat != 0], minlength=max(edition.labels) + 1),
-        math.prod(grid.spacing) / 1000,
+        np.bincount(tissues[tissues != 0], minlength=len(Tissue)),
+        math.prod(stored.volume.spacing) / 1000,
     )
-    voxels = {tissue: int(counts[value]) for value, tissue in edition.labels.items()}
-    notes = dict(zip(_NOTES, (" ".join(absent), "ET" if "T1ce" in absent else ""), strict=True))
-    return {"case": case, "labels": edition.name, **notes} | {
-        f"{name}_ml": sum(voxels[Tissue(tissue)] for tissue in tissues) * millilitres
-        for name, tissues in POST_TREATMENT_REGIONS.items()
-        if voxels.keys() >= set(tissues)
+    unreliable = [*mark.unprepared, "ET"] if "T1ce" in mark.absent else mark.unprepared
+    notes = " ".join(mark.absent), " ".join(unreliable), "yes" if stored.corrected else ""
+    return {"case": case, "labels": edition.name, **dict(zip(_NOTES, notes, strict=True))} | {
+        f"{name}_ml": int(counts[list(region)].sum()) * millilitres
+        for name, region in POST_TREATMENT_REGIONS.items()
+        if set(region) <= set(edition.labels.values())
     }

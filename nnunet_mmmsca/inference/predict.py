@@ -19,10 +19,11 @@ from nnunet_mmmsca.brats.records import files_digest
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Volume
-from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
-from nnunet_mmmsca.inference.outputs import REPLACED, Extra, OutputFolder
+from nnunet_mmmsca.errors import MMSCAError, explained, listed, raise_if_any
+from nnunet_mmmsca.inference.outputs import Extra, OutputFolder
 from nnunet_mmmsca.inference.postprocessing import Thresholds
 from nnunet_mmmsca.inference.segmenter import Ready, Segmenter
+from nnunet_mmmsca.output_files import REPLACED
 from nnunet_mmmsca.parallel import progress_style, usable_cores
 
 log = logging.getLogger(__name__)
@@ -88,13 +89,16 @@ def predict_cases(
         log.info("Post-processing: %s. --no-postprocessing leaves that out.", segmenter.thresholds)
     run = _Run(segmenter, folder, edition)
     run.segment(found.cases)
-    table, problems = folder.write_table(), found.problems | run.problems
+    table, unmeasured = folder.write_table()
+    problems = found.problems | run.problems
     log.info("Masks: %d written, %d up to date, %d failed.", run.written, run.skipped, len(problems))
+    if folder.corrected:
+        log.info("Kept as corrected: %s. Remove such a mask to predict it anew.", listed(folder.corrected, most=5))
     if folder.replaced:
         log.warning(
             "Kept in %s, since they were not this run's: %s.", folder.path / REPLACED, listed(folder.replaced, most=5)
         )
-    raise_if_any([_failure(name, cause, folder) for name, cause in sorted(problems.items())])
+    raise_if_any([_failure(name, cause, folder) for name, cause in sorted(problems.items())] + [*unmeasured.values()])
     return table
 
 
@@ -129,7 +133,7 @@ class _Run:
         if self._folder.is_current(case.name, origin):
             return None
         scan = read_scan(case)
-        ready = self._segmenter.prepare(scan, edition)
+        ready = self._segmenter.prepare(scan, edition, named=case.edition)
         return _Job(ready, origin, scan.get("Flair", ready.grid))
 
     def _compute(self, case: Case, job: _Job, pool: ThreadPoolExecutor) -> Future[bool]:
@@ -144,8 +148,8 @@ class _Run:
     def _attempt(self, case: Case, work: Callable[[], Result]) -> Result | None:
         try:
             return work()
-        except MMSCAError as error:
-            self.problems[case.name] = str(error)
+        except Exception as error:
+            self.problems[case.name] = str(explained(error, case.name))
             return None
 
 
@@ -162,5 +166,5 @@ def _single_case(sequences: Mapping[str, Path], name: str | None, folder: Output
 
 
 def _failure(case: str, cause: str, folder: OutputFolder) -> str:
-    stale = f" {folder.mask(case)} is from an earlier run." if folder.mask(case).exists() else ""
+    stale = f" {folder.mask(case)} is from an earlier run." if read_mark(folder.mask(case)) else ""
     return f"{cause if cause.startswith(case) else f'{case}: {cause}'}{stale}"

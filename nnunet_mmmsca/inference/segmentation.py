@@ -17,7 +17,7 @@ from nnunet_mmmsca.brats.marks import Mark, checksum
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.inference.model import Model, Prepared
-from nnunet_mmmsca.inference.postprocessing import Thresholds
+from nnunet_mmmsca.inference.postprocessing import Thresholds, whole_tumour
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,23 @@ class Segmentation:
     thresholds: Thresholds
     edition: Edition
     absent: tuple[str, ...]  # The sequences that the scan lacks.
+    unprepared: tuple[str, ...] = ()  # What is wrong with it, if that was allowed.
     origin: tuple[str, str] = ("", "")  # For the mask's mark.
 
     @cached_property
     def mask(self) -> nibabel.Nifti1Image:
         """In the labels of `edition`."""
-        labels = self._whole(np.array(self.edition.values, np.uint8)[self._cleaned])
-        image = self.grid.image_of(labels)
-        Mark(self.edition, *self.origin, checksum(labels), self.absent).write(image.header)
+        image = self.grid.image_of(self._labels)
+        self.mark.write(image.header)
         return image
+
+    @cached_property
+    def mark(self) -> Mark:
+        return Mark(self.edition, *self.origin, checksum(self._labels), self.absent, self.unprepared)
+
+    @cached_property
+    def _labels(self) -> np.ndarray:
+        return self._whole(np.array(self.edition.values, np.uint8)[self._cleaned])
 
     @cached_property
     def tissues(self) -> np.ndarray:
@@ -72,7 +80,7 @@ class Segmentation:
     def disagreement(self) -> nibabel.Nifti1Image:
         """The percentage of all folds whose own label differs from the ensemble's before post-processing."""
         differing = [
-            opinion.model.tissues(opinion.model.probabilities(logits, opinion.prepared)) != self._voted
+            opinion.model.scheme.paint(opinion.model.probabilities(logits, opinion.prepared)) != self._voted
             for opinion in self.opinions
             for logits in opinion.folds
         ]
@@ -88,13 +96,15 @@ class Segmentation:
         """As in nnU-Net, models are averaged as probabilities. Those with different outputs meet in their tissues."""
         (first, outputs), *others = self._outputs
         if all(_meaning(model) == _meaning(first) for model, _ in others):
-            return first.tissues(sum((each for _, each in others), outputs) / len(self._outputs))
+            return first.scheme.paint(sum((each for _, each in others), outputs) / len(self._outputs))
         per_tissue = functools.reduce(np.add, (model.scheme.per_tissue(each) for model, each in self._outputs))
         return per_tissue.argmax(axis=0).astype(np.uint8)
 
     @cached_property
     def _cleaned(self) -> np.ndarray:
-        return self.thresholds.apply(self._voted, voxel_mm3=math.prod(self.grid.spacing))
+        each = (whole_tumour(model.scheme.per_tissue(outputs)) for model, outputs in self._outputs)
+        tumour = functools.reduce(np.add, each) / len(self._outputs) if self.thresholds.probability else None
+        return self.thresholds.apply(self._voted, voxel_mm3=math.prod(self.grid.spacing), tumour=tumour)
 
     def _whole(self, cropped: np.ndarray) -> np.ndarray:
         whole = np.zeros((*self.grid.voxels.shape, *cropped.shape[3:]), cropped.dtype, order="F")

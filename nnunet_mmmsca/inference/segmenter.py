@@ -16,10 +16,11 @@ import torch
 from nibabel.spatialimages import SpatialImage
 
 from nnunet_mmmsca.brats.cases import Found, case_of_files, find_scans
+from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.editions import CHANNELS, GLIOMA, POST_TREATMENT, Edition, require_edition
-from nnunet_mmmsca.brats.scans import Scan, check_scan, has_skull, read_scan
+from nnunet_mmmsca.brats.scans import check_scan, read_scan
 from nnunet_mmmsca.brats.sources import Source, read_source
-from nnunet_mmmsca.brats.volumes import Volume, bounding_box
+from nnunet_mmmsca.brats.volumes import Scan, Volume, bounding_box
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.inference.logits import FastFolds, StockFolds
@@ -29,7 +30,7 @@ from nnunet_mmmsca.inference.segmentation import Opinion, Segmentation
 
 log = logging.getLogger(__name__)
 
-METHOD = 1  # Raise this when the same model and settings would give another mask, so that reruns remake it.
+METHOD = 2  # Raise this when the same model and settings would give another mask, so that reruns remake it.
 
 PathLike = str | os.PathLike[str]
 Image = PathLike | SpatialImage
@@ -45,6 +46,8 @@ class Ready:
     prepared: list[Prepared]  # For each model.
     edition: Edition
     absent: tuple[str, ...]
+    unprepared: tuple[str, ...]
+    thresholds: Thresholds
 
 
 class Segmenter:
@@ -67,6 +70,7 @@ class Segmenter:
         tiles: bool = False,
         one_pass: bool = True,
         postprocess: bool = True,
+        allow_unprepared: bool = False,
     ) -> None:
         folders = [models] if isinstance(models, str | os.PathLike) else models
         folds = [folds] if isinstance(folds, int | str) else folds
@@ -79,7 +83,7 @@ class Segmenter:
         self.thresholds = Thresholds.mildest([m.thresholds for m in self.models if m.thresholds and postprocess])
         settings = METHOD, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
         self.digest = hashlib.sha256(repr(settings).encode()).hexdigest()
-        self._tiles, self._lock = tiles, threading.Lock()
+        self._tiles, self._allow_unprepared, self._lock = tiles, allow_unprepared, threading.Lock()
         run = partial(StockFolds) if tiles else partial(FastFolds, one_pass=one_pass)
         self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
 
@@ -94,7 +98,7 @@ class Segmenter:
         if (case is None) == (not sequences):
             raise MMSCAError("Give either a case's folder, or its sequences as t1=, t1ce=, t2= and flair=.")
         scan, named = self._read_sequences(sequences) if case is None else self._read_case(Path(case))
-        return self.run(self.prepare(scan, self.edition_for(named, wanted=edition)))
+        return self.run(self.prepare(scan, self.edition_for(named, wanted=edition), named=named))
 
     def find(self, sources: Sequence[Source]) -> Found:
         """`_0000` is the models' first channel, unless they differ in that."""
@@ -120,18 +124,18 @@ class Segmenter:
         # 2024's names are 2023's, and its labels only add the cavity.
         return named if named and named is not GLIOMA else POST_TREATMENT if cavity else GLIOMA
 
-    def prepare(self, scan: Scan, edition: Edition) -> Ready:
-        """May run in any thread, beside `run`."""
+    def prepare(self, scan: Scan, edition: Edition, *, named: Edition | None = None) -> Ready:
+        """May run in any thread, beside `run`. The mask is in `edition`, and the case is `named` as in one."""
         grid = next(iter(scan.values()))
-        if has_skull(scan):
-            log.warning("%s seems to have its skull. The models know only brains on a background of zeros.", grid.path)
+        if unprepared := require_prepared(scan, allow=self._allow_unprepared):
+            log.warning("The mask of %s is unreliable: %s.", grid.path, ", ".join(unprepared))
         box = bounding_box(np.logical_or.reduce([volume.voxels.T != 0 for volume in scan.values()]))[::-1]
         cropped = {name: replace(volume, voxels=volume.voxels[box]) for name, volume in scan.items()}
         if absent := tuple(channel for channel in self.channels if channel not in scan):
             caution = " Its enhancing tumour is unreliable." if "T1ce" in absent else ""
             log.warning("Segmenting %s without %s.%s", grid.path, ", ".join(absent), caution)
         prepared = [model.prepare(cropped, as_stock=self._tiles) for model in self.models]
-        return Ready(grid, box, prepared, edition, absent)
+        return Ready(grid, box, prepared, edition, absent, unprepared, self.thresholds.limited(edition, named))
 
     def run(self, ready: Ready) -> Segmentation:
         try:
@@ -143,7 +147,9 @@ class Segmenter:
         except torch.OutOfMemoryError as error:
             advice = "Try -device cpu." if self._tiles else "--tiles needs less."
             raise MMSCAError(f"The device ran out of memory on {ready.grid.path}. {advice}") from error
-        return Segmentation(ready.grid, ready.box, opinions, self.thresholds, ready.edition, ready.absent)
+        return Segmentation(
+            ready.grid, ready.box, opinions, ready.thresholds, ready.edition, ready.absent, ready.unprepared
+        )
 
     def _read_case(self, path: Path) -> tuple[Scan, Edition | None]:
         found = self.find([read_source(path)])

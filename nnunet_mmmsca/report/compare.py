@@ -3,21 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jinja2
 import pandas as pd
 
 from nnunet_mmmsca import escaping
-from nnunet_mmmsca.files import write_bytes, write_text
+from nnunet_mmmsca.output_files import OutputFiles
 from nnunet_mmmsca.report import drawing, experiments, few_labels, figures, provenance, subsets, summary, tables
 from nnunet_mmmsca.report.comparison import Comparison, gather
 from nnunet_mmmsca.report.drawing import Picture
+from nnunet_mmmsca.report.models import read_models, require_like_training
 from nnunet_mmmsca.report.overlays import overlays
 from nnunet_mmmsca.report.tables import Table
 
 ExtraFile = Literal["grid.csv", "test.csv", "subsets.csv"]
-_EXTRA_HEADERS = (b"model,optimizer,", b"model,folder,", b"model,case,sequences,")
+_PAGES = ("tables.tex", "report.md", "report.html", "scans.html")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Report:
     cautions: Sequence[str]
     sections: Sequence[Table | Picture]
     cases: Table
+    scans: Picture  # It has a page of its own, so that the report can be passed on.
 
 
 def compare(
@@ -47,6 +49,7 @@ def compare(
     reference: Path | None = None,
     folds: Sequence[int] | None = None,
     seeds: bool = False,
+    allow_different_datasets: bool = False,
 ) -> Path:
     """Compare cross-validated models with the first, and return the path of `report.html`.
 
@@ -55,26 +58,28 @@ def compare(
     Example:
         compare([Path("nnUNetTrainer__nnUNetPlans__2d"), Path("MMSCATrainer__nnUNetPlans__2d")], Path("report"))
     """
-    return write_report(gather(folders, output, reference=reference, folds=folds, seeds=seeds), output)
+    files = OutputFiles(output / "cases.csv")
+    files.require_free(["cases.csv", *_PAGES])
+    if not allow_different_datasets:
+        require_like_training(read_models(folders))
+    files.write(render_report(gather(folders, output, reference=reference, folds=folds, seeds=seeds)))
+    return output / "report.html"
 
 
-def write_report(
-    comparison: Comparison, output: Path, extras: Sequence[Extra] = (), *, record: Mapping[str, Any] | None = None
-) -> Path:
+def render_report(
+    comparison: Comparison, extras: Sequence[Extra] = (), *, record: Mapping[str, Any] | None = None
+) -> dict[str, bytes]:
+    """The content of each file, by its path within the report's folder."""
     if (scores := subsets.gather_subsets(comparison)) is not None:
         extras = [*extras, Extra("subsets.csv", scores, subsets.tables(scores, comparison.cases["patient"]))]
     report = _build(comparison, [table for extra in extras for table in extra.tables], record or {})
-    for stale in get_args(ExtraFile):
-        if (file := output / stale).exists() and file.read_bytes().startswith(_EXTRA_HEADERS):
-            file.unlink()  # An earlier report's would pass for this one's.
-    for extra in extras:
-        write_text(output / extra.file, escaping.to_csv(extra.rows))
-    write_text(output / "cases.csv", escaping.to_csv(comparison.runs))
-    _write_figures([section for section in report.sections if isinstance(section, Picture)], output / "figures")
-    templates = _templates()
-    for name in ("tables.tex", "report.md", "report.html"):
-        write_text(output / name, templates.get_template(name).render(report=report))
-    return output / "report.html"
+    rows: dict[str, pd.DataFrame] = {"cases.csv": comparison.runs, **{extra.file: extra.rows for extra in extras}}
+    pictures, templates = [each for each in (*report.sections, report.scans) if isinstance(each, Picture)], _templates()
+    return (
+        {name: escaping.to_csv(table).encode() for name, table in rows.items()}
+        | {f"figures/{each.name}.{kind}": getattr(each, kind) for each in pictures for kind in ("svg", "pdf")}
+        | {name: templates.get_template(name).render(report=report).encode() for name in _PAGES}
+    )
 
 
 def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str, Any]) -> Report:
@@ -98,7 +103,6 @@ def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str,
             tables.whole_case(comparison),
             *(tables.by_group(comparison, column) for column in ("fold", "grade", "edition")),
             figures.dice_against_size(comparison),
-            overlays(comparison),
             figures.learning_curves(comparison),
             figures.precision_and_recall_by_epoch(comparison),
             figures.precision_recall_curves(comparison),
@@ -106,6 +110,7 @@ def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str,
             tables.settings(comparison),
             provenance.table(comparison, record),
         ]
+        scans = overlays(comparison)
     return Report(
         title=f"Cross-validation on {comparison.models[0].plans['dataset_name']}",
         verdicts=summary.verdicts(comparison),
@@ -114,17 +119,8 @@ def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str,
         cautions=summary.cautions(comparison),
         sections=[each for each in sections if isinstance(each, Picture) or (isinstance(each, Table) and each.rows)],
         cases=tables.per_case(comparison),
+        scans=scans,
     )
-
-
-def _write_figures(pictures: Sequence[Picture], folder: Path) -> None:
-    """An earlier report's figure that this one lacks would pass for this one's, so it goes."""
-    folder.mkdir(exist_ok=True)
-    for kind in ("svg", "pdf"):
-        for name in figures.OPTIONAL:
-            (folder / f"{name}.{kind}").unlink(missing_ok=True)
-        for picture in pictures:
-            write_bytes(folder / f"{picture.name}.{kind}", getattr(picture, kind))
 
 
 def _templates() -> jinja2.Environment:

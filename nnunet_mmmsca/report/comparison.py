@@ -141,12 +141,12 @@ def _repeats(folders: Sequence[Path]) -> dict[str, list[Model]]:
 
 
 def pair_up(model: Model, predictions: Mapping[str, Prediction], references: Mapping[str, Mask]) -> dict[str, Pair]:
-    scheme = Scheme.of_dataset(model.dataset)
+    scheme = Scheme.of_predictions(model.dataset)
     return {case: Pair(case, references[case], Mask(each.path, scheme)) for case, each in predictions.items()}
 
 
 def _size(model: Model, cache: Cache) -> Sequence[int] | None:
-    if model.is_ensemble or model.setting("patch_size") is None:
+    if model.is_ensemble or model.setting("patch_size") is None or "__" not in model.folder.name:
         return None
     trainer, *_, configuration = model.folder.name.split("__")
 

@@ -50,15 +50,14 @@ class Picture:
     caption: str
     svg: bytes
     pdf: bytes
-    shows_scans: bool = False
 
     @classmethod
-    def of(cls, figure: Figure, name: str, title: str, caption: str, *, shows_scans: bool = False) -> "Picture":
+    def of(cls, figure: Figure, name: str, title: str, caption: str) -> "Picture":
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.set_layout_engine("none")  # Laying out is most of the work, and has been done.
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        return cls(name, title, caption, svg.getvalue(), pdf.getvalue(), shows_scans)
+        return cls(name, title, caption, svg.getvalue(), pdf.getvalue())
 
     @property
     def data_uri(self) -> str:

@@ -9,13 +9,6 @@ from matplotlib.ticker import MaxNLocator
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
 from nnunet_mmmsca.report.drawing import Picture, add_legend, colours, panels
 
-OPTIONAL = (
-    "label_efficiency",
-    "paired_differences",
-    "learning_curves",
-    "precision_recall_by_epoch",
-    "precision_recall",
-)
 _DECADES = [0, 1, 10, 100, 1000]
 
 

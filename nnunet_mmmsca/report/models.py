@@ -12,8 +12,9 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nnunet_mmmsca.brats.labels import Regions, declared_regions
+from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json
+from nnunet_mmmsca.files import read_json, read_whole_json
 from nnunet_mmmsca.training.folders import require_model
 from nnunet_mmmsca.training.schedule import Schedule
 
@@ -43,6 +44,16 @@ class Model:
     def regions(self) -> Regions:
         return declared_regions(self.dataset["labels"])
 
+    @property
+    def has_regions(self) -> bool:
+        """Whether it was trained on overlapping regions, and not on classes."""
+        return bool(Scheme.of_dataset(self.dataset).painted)
+
+    @property
+    def trained_on(self) -> str:
+        count = f" of {self.dataset['numTraining']} cases" if "numTraining" in self.dataset else ""
+        return f"{self.plans['dataset_name']}{count} with {'regions' if self.has_regions else 'classes'}"
+
     def setting(self, key: str) -> Any:
         """A value of the configuration that names the folder, or None if the folder was renamed."""
         name = None if self.is_ensemble else self.folder.name.rpartition("__")[2]
@@ -58,7 +69,7 @@ class Model:
 
     def records(self, folds: Sequence[int]) -> list[dict[str, str]]:
         """Each fold's `debug.json`, in which the trainer notes its attributes and hardware."""
-        return [read_json(path) for fold in folds if (path := self.folder / f"fold_{fold}" / "debug.json").exists()]
+        return [record for fold in folds if (record := read_whole_json(self.folder / f"fold_{fold}" / "debug.json"))]
 
     def schedules(self, folds: Sequence[int]) -> set[Schedule]:
         """What the folds really ran, which the plans do not say for trainers that ignore them."""
@@ -89,6 +100,17 @@ def read_models(folders: Sequence[Path]) -> list[Model]:
     return [_with_folds_of(models[0], model) if model.is_ensemble else model for model in models]
 
 
+def require_like_training(models: Sequence[Model]) -> None:
+    """Two conversions of the same cases may have different names. Other labels or cases would confound the result."""
+    counts = {model.dataset["numTraining"] for model in models if "numTraining" in model.dataset}
+    if len(counts) > 1 or len({model.has_regions for model in models}) > 1:
+        each = "; ".join(f"{model.name} on {model.trained_on}" for model in models)
+        raise MMSCAError(
+            f"The models were trained on different datasets, which could explain any difference: {each}. "
+            "Train them on one, or give --allow-different-datasets if that is what you compare."
+        )
+
+
 def _names(folders: Sequence[Path]) -> list[str]:
     names = {f: "Ensemble" if f.name.startswith("ensemble___") else _short_name(f.name) for f in folders}
     for depth in range(1, max(len(folder.parts) for folder in folders) + 1):
@@ -109,22 +131,22 @@ def _short_name(folder: str) -> str:
 def _read_model(name: str, folder: Path) -> Model:
     require_model(folder)
     dataset = read_json(folder / "dataset.json")
+    # nnU-Net writes a summary in place, so a kill can cut it short. fold_all validates on training cases.
     folds = {
-        int(number): _read_fold(summary, dataset["file_ending"])
+        int(number): _read_fold(summary, content, dataset["file_ending"])
         for summary in folder.glob("fold_*/validation/summary.json")
-        if (
-            number := summary.parents[1].name.removeprefix("fold_")
-        ).isdecimal()  # fold_all validates on training cases.
+        if (number := summary.parents[1].name.removeprefix("fold_")).isdecimal()
+        and (content := read_whole_json(summary))
     }
     model = Model(name, folder, dataset, read_json(folder / "plans.json"), folds)
     if not folds and not model.is_ensemble:
-        raise MMSCAError(f"{folder} has no finished fold: there is no fold_N/validation/summary.json.")
+        raise MMSCAError(f"{folder} has no finished fold: there is no whole fold_N/validation/summary.json.")
     return model
 
 
-def _read_fold(summary: Path, ending: str) -> dict[str, Prediction]:
+def _read_fold(summary: Path, content: dict[str, Any], ending: str) -> dict[str, Prediction]:
     predictions = {}
-    for entry in read_json(summary)["metric_per_case"]:
+    for entry in content["metric_per_case"]:
         file = PureWindowsPath(entry["prediction_file"]).name  # Splits at either kind of slash.
         sizes = {key: int(metrics["n_ref"]) for key, metrics in entry["metrics"].items()}
         predictions[file.removesuffix(ending)] = Prediction(summary.parent / file, Path(entry["reference_file"]), sizes)

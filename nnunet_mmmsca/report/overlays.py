@@ -32,7 +32,7 @@ def overlays(comparison: Comparison) -> Picture:
     )
     if (scheme := comparison.pairs[comparison.names[0]][order[0]].reference.scheme).is_brats:
         add_legend(figure, tissue_colours(cavity=scheme.has_cavity))
-    return Picture.of(figure, "overlays", "Best, median and worst case", caption, shows_scans=True)
+    return Picture.of(figure, "overlays", "Best, median and worst case", caption)
 
 
 def _draw_case(row: SubFigure, comparison: Comparison, case: str, rank: str, dice: pd.Series) -> bool:
@@ -64,7 +64,7 @@ def _layout(panels: int) -> tuple[int, int]:
 
 
 def _read(path: Path) -> Volume:
-    return Volume.read_any_format(path).oriented_like(LPS)  # The patient's right on the left, and the front at the top.
+    return Volume.read(path).oriented_like(LPS)  # The patient's right on the left, and the front at the top.
 
 
 def _labels(mask: Mask) -> np.ndarray:

@@ -31,12 +31,13 @@ def learn_thresholds(folder: Path, *, reference: Path | None = None) -> str:
     pairs = list(pair_up(model, predictions, references).values())
     require_same_references(model, predictions, reference_voxels(pairs), references)
     trials = Trials.of(pairs, Cache({}), title="Trying thresholds")
-    (best := trials.best()).store(model.folder)
-    lines = [f"Stored, from {len(pairs)} cases: {best}."]
+    fold_of = pd.Series({case: fold for fold in folds for case in model.folds[fold]})
+    cases = describe_cases(model, references).assign(fold=fold_of)
+    thresholds, reason = trials.choose(cases)
+    thresholds.store(model.folder)
+    lines = [f"Stored: {thresholds} ({reason})."]
     if len(folds) > 1:
-        fold_of = pd.Series({case: fold for fold in folds for case in model.folds[fold]})
-        gains, patients = trials.cross_validated(fold_of) - trials.unprocessed(), describe_cases(model, references)
-        for measure, gain in gains.items():
-            difference = paired_difference(gain, patients["patient"])
+        for measure, gain in (trials.cross_validated(fold_of) - trials.unprocessed()).items():
+            difference = paired_difference(gain, cases["patient"])
             lines.append(f"{measure}, with thresholds from the other folds: {points(difference, ' points')}.")
     return "\n".join(lines)

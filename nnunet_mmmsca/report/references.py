@@ -8,9 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from nnunet_mmmsca.brats.editions import MASK_SUFFIX, PATIENTS_KEY, edition_named, edition_of, official_name, patient_of
+from nnunet_mmmsca.brats.editions import MASK_SUFFIX, PATIENTS_KEY, edition_named, edition_of, official_name
 from nnunet_mmmsca.brats.labels import POST_TREATMENT_REGIONS
 from nnunet_mmmsca.brats.masks import Mask, find_masks
+from nnunet_mmmsca.brats.patients import PatientIndex
 from nnunet_mmmsca.brats.records import SOURCES_FILE, grade_of
 from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.brats.sources import read_source
@@ -34,7 +35,7 @@ def find_references(baseline: Model, cases: Mapping[str, Prediction], given: Pat
             return {case: Mask(folder / (case + ending), scheme, editions[case]) for case in cases}
     if not given:
         raise MMSCAError(f"The reference masks are no longer in {folders[0]}. Say where they are with --reference.")
-    masks = find_masks(read_source(given), advice="Give --reference the download, or the dataset's labelsTr.")
+    masks = find_masks(read_source(given), flag="--reference, as the download or the dataset's labelsTr")
     if missing := [case for case in cases if official_name(case) not in masks]:
         raise MMSCAError(f"{given} has no mask for {len(missing)} of the {len(cases)} cases, such as {missing[0]}.")
     found = {case: masks[official_name(case)] for case in cases}
@@ -65,10 +66,10 @@ def require_same_references(
 
 def describe_cases(baseline: Model, references: Mapping[str, Mask]) -> pd.DataFrame:
     """The patient, and where known the edition and grade, by case."""
-    sources = recorded_sources(baseline)
+    sources, patients = recorded_sources(baseline), PatientIndex.of_names(references, recorded_patients(baseline))
     rows = {
         case: {
-            "patient": patient_in(sources, case),
+            "patient": patients[case],
             "edition": edition.name
             if (edition := mask.edition or edition_of(case)) and not baseline.dataset.get("synthetic")
             else None,
@@ -91,8 +92,8 @@ def recorded_sources(baseline: Model) -> dict[str, dict[str, Any]]:
     return {case: {"patient": patient} for case, patient in baseline.dataset.get(PATIENTS_KEY, {}).items()}
 
 
-def patient_in(sources: Mapping[str, Mapping[str, Any]], case: str) -> str:
-    return sources.get(case, {}).get("patient") or patient_of(case)
+def recorded_patients(baseline: Model) -> dict[str, str | None]:
+    return {case: entry.get("patient") for case, entry in recorded_sources(baseline).items()}
 
 
 def find_image(baseline: Model, case: str, reference: Mask) -> Path | None:

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from nnunet_mmmsca.brats.editions import ABSENT_KEY
+from nnunet_mmmsca.brats.editions import ABSENT_KEY, UNPREPARED_KEY
+from nnunet_mmmsca.brats.patients import find_leaks
 from nnunet_mmmsca.brats.records import read_conversion
-from nnunet_mmmsca.brats.splits import leaks
 from nnunet_mmmsca.errors import listed
 from nnunet_mmmsca.evaluation.paired import Difference
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.report.comparison import Comparison
-from nnunet_mmmsca.report.references import patient_in, raw_dataset, recorded_sources
+from nnunet_mmmsca.report.references import raw_dataset, recorded_patients
 from nnunet_mmmsca.training.schedule import Schedule
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 
@@ -79,12 +78,19 @@ def cautions(comparison: Comparison) -> list[str]:
         result.append("The data is synthetic. These scores show that the pipeline runs, and nothing about real scans.")
     splits = [file for folder in models[0].sibling("nnUNet_preprocessed") for file in folder.glob("splits_final.json")]
     expected = len(read_json(splits[0])) if splits else 5
-    if splits and (leaked := leaks(read_json(splits[0]), partial(patient_in, recorded_sources(models[0])))):
+    if splits and (leaked := find_leaks(read_json(splits[0]), recorded_patients(models[0]))):
         result.append(f"The folds leak patients, in {len(leaked)} places, which inflates the scores. {leaked[0]}")
     if (raw := raw_dataset(models[0])) and (skipped := read_conversion(raw)["skipped"]):
         result.append(f"The conversion skipped {len(skipped)} bad cases: {listed(skipped, most=5)}.")
     if absent := models[0].dataset.get(ABSENT_KEY, {}).keys() & set(comparison.cases.index):
         result.append(f"{len(absent)} cases lack a sequence, and every model was given zeros for it.")
+    if unprepared := models[0].dataset.get(UNPREPARED_KEY, {}).keys() & set(comparison.cases.index):
+        result.append(
+            f"{len(unprepared)} cases have their skull or misaligned sequences: {listed(unprepared, most=5)}."
+        )
+    if len({model.trained_on for model in models}) > 1:
+        each = "; ".join(f"{model.name} on {model.trained_on}" for model in models)
+        result.append(f"The models were trained on different datasets, which may explain any difference: {each}.")
     if missing := sorted({*range(expected), *(fold for model in models for fold in model.folds)} - set(folds)):
         unfinished = [model.name for model in models if not model.folds.keys() >= set(missing)]
         reason = f" Unfinished: {', '.join(unfinished)}." if 0 < len(unfinished) < len(models) else ""

@@ -92,8 +92,9 @@ def postprocessing(comparison: Comparison) -> Table:
         rows.append([measure, name, *fixed([before.mean(), own.mean()]), points(interval(own - before)), against])
     return Table(
         "With post-processing",
-        "Means over WT, TC and ET after small components are removed and a tiny enhancing region is relabelled. Each "
-        "model's thresholds for a fold were chosen on its other folds. Nothing else in this report is post-processed.",
+        "Means over WT, TC and ET after small or uncertain pieces are removed and a tiny enhancing region is "
+        "relabelled. Each model's thresholds for a fold were chosen on its other folds. Nothing else in this report "
+        "is post-processed.",
         ["Measure", "Model", "Before", "After", "Gain in points", "After, against the baseline"],
         rows,
         text_columns=2,

@@ -7,11 +7,11 @@ import pandas as pd
 
 from nnunet_mmmsca import escaping
 from nnunet_mmmsca.brats.masks import find_masks
-from nnunet_mmmsca.brats.names import nifti_stem
+from nnunet_mmmsca.brats.names import image_stem
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.cache import cache_beside
 from nnunet_mmmsca.errors import MMSCAError, listed
-from nnunet_mmmsca.files import write_text
+from nnunet_mmmsca.output_files import OutputFiles
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
 
 log = logging.getLogger(__name__)
@@ -33,17 +33,15 @@ def evaluate(
     """
     if output.suffix.lower() != ".csv" or output.is_dir():
         raise MMSCAError(f"The output is a .csv file, not {output}.")
+    files = OutputFiles(output)
+    files.require_free([output.name])
     with open_sources([reference, prediction], output=output) as sources, cache_beside(output) as cache:
         pairs = pair_masks(
             *sources, reference_labels=reference_labels, prediction_labels=prediction_labels, chill=chill
         )
         scores = score_pairs(pairs, cache)
-    write_text(output, escaping.to_csv(scores.cases))
-    curves = output.with_name(f"{output.stem}_precision_recall.csv")
-    if scores.curves is None:
-        curves.unlink(missing_ok=True)  # Those of an earlier run would pass for this one's.
-    else:
-        write_text(curves, escaping.to_csv(scores.curves))
+    tables = {output.name: scores.cases, f"{output.stem}_precision_recall.csv": scores.curves}
+    files.write({name: escaping.to_csv(table).encode() for name, table in tables.items() if table is not None})
     return scores.cases
 
 
@@ -56,13 +54,11 @@ def pair_masks(
     chill: bool = False,
 ) -> list[Pair]:
     """By case name. Two single files are a pair whatever they are called."""
-    advice = (
-        "Give --{}-labels with an edition, nnunet, a map such as 1=necrosis,2=oedema,3=enhancing or a dataset.json."
-    )
-    references = find_masks(reference, labels=reference_labels, advice=advice.format("reference"))
-    predictions = find_masks(prediction, labels=prediction_labels, advice=advice.format("prediction"), predicted=True)
+    flag = "--{}-labels (an edition, nnunet, a map such as 1=necrosis,2=oedema,3=enhancing, or a dataset.json)"
+    references = find_masks(reference, labels=reference_labels, flag=flag.format("reference"))
+    predictions = find_masks(prediction, labels=prediction_labels, flag=flag.format("prediction"), predicted=True)
     one_reference, one_prediction = (
-        bool(nifti_stem(s.path.name)) and s.path.is_file() for s in (reference, prediction)
+        bool(image_stem(s.path.name)) and s.path.is_file() for s in (reference, prediction)
     )
     if one_reference and one_prediction:
         return [Pair(*references.popitem(), *predictions.values())]

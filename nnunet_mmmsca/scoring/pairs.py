@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nnunet_mmmsca.brats.editions import LesionRule, edition_of
+from nnunet_mmmsca.brats.editions import GLIOMA, Edition, LesionRule, edition_of
 from nnunet_mmmsca.brats.masks import Mask
 from nnunet_mmmsca.brats.volumes import Volume, bounding_box
 from nnunet_mmmsca.cache import Cache
@@ -29,9 +29,17 @@ class Pair:
     prediction: Mask
 
     @property
+    def name(self) -> str:
+        return self.case
+
+    @property
+    def edition(self) -> Edition:
+        """The one whose rules apply to it."""
+        return self.reference.edition or edition_of(self.case) or GLIOMA
+
+    @property
     def rule(self) -> LesionRule:
-        edition = self.reference.edition or edition_of(self.case)
-        return edition.lesions if edition else LesionRule()
+        return self.edition.lesions
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Scores:
 
 def score_pairs(pairs: Sequence[Pair], cache: Cache, *, title: str = "Scoring") -> Scores:
     def score(pair: Pair) -> CaseScores:
-        return CaseScores(**cache.get(_describe(pair), lambda: vars(score_pair(pair))))
+        return CaseScores(**cache.get(describe_pair(pair), lambda: vars(score_pair(pair))))
 
     scored = map_cases(score, pairs, title=title)
     rows = [{"case": pair.case, **row} for pair, scores in zip(pairs, scored, strict=True) for row in scores.rows]
@@ -82,7 +90,7 @@ def read_pair(pair: Pair) -> Masks:
     theirs, ours = pair.reference.scheme, pair.prediction.scheme
     if theirs.regions != ours.regions and not (theirs.is_brats and ours.is_brats):
         raise MMSCAError(f"{pair.prediction.path} has the labels {ours.regions}, but its reference {theirs.regions}.")
-    reference, stored = Volume.read_any_format(pair.reference.path), Volume.read_any_format(pair.prediction.path)
+    reference, stored = Volume.read(pair.reference.path), Volume.read(pair.prediction.path)
     predicted = stored.on_grid_of(reference).relabelled(ours.labels, scheme=ours.name)
     truth = reference.relabelled(theirs.labels, scheme=theirs.name)
     return Masks(reference, stored, truth, predicted, None if theirs.ignored is None else truth != theirs.ignored)
@@ -101,14 +109,11 @@ def score_pair(pair: Pair) -> CaseScores:
     )
 
 
-def describe_masks(pair: Pair) -> object:
-    return [(_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)], pair.rule
-
-
-def _describe(pair: Pair) -> object:
+def describe_pair(pair: Pair) -> object:
     """Masks are small enough to know by content. Probabilities are known by size and time."""
     saved = file.stat() if (file := probability_file(pair.prediction)) else None
-    return describe_masks(pair), saved and (saved.st_size, saved.st_mtime_ns)
+    masks = [(_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)]
+    return masks, pair.rule, saved and (saved.st_size, saved.st_mtime_ns)
 
 
 def _digest(path: Path) -> str:

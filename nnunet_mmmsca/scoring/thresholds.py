@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,17 +12,26 @@ import numpy as np
 import pandas as pd
 
 from nnunet_mmmsca.brats.labels import REGIONS
+from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.brats.volumes import bounding_box
 from nnunet_mmmsca.cache import Cache
 from nnunet_mmmsca.evaluation.lesions import lesion_dice
 from nnunet_mmmsca.evaluation.overlap import overlap_scores, region_mask
-from nnunet_mmmsca.inference.postprocessing import Thresholds, relabel_enhancing, remove_components
+from nnunet_mmmsca.evaluation.paired import paired_difference
+from nnunet_mmmsca.files import read_whole_json
+from nnunet_mmmsca.inference.postprocessing import CONFIDENT, Pieces, Thresholds, relabel_enhancing
 from nnunet_mmmsca.parallel import map_cases
-from nnunet_mmmsca.scoring.pairs import Pair, describe_masks, read_pair
+from nnunet_mmmsca.scoring.pairs import Pair, describe_pair, read_pair
+from nnunet_mmmsca.scoring.probabilities import pieces_file, read_tumour_probability
 
-COMPONENT_MM3 = (0, 25, 50, 100, 250, 500, 1000, 2500, 5000)
-ENHANCING_MM3 = (0, 25, 50, 100, 200, 300, 500, 750, 1000)
-CANDIDATES = [Thresholds(*values) for values in itertools.product(COMPONENT_MM3, ENHANCING_MM3)]
+COMPONENT_MM3 = (0, 25, 50, 100, 250)
+ENHANCING_MM3 = (0, 25, 50, 100, 250)
+PROBABILITIES = (0, 0.6, 0.7, CONFIDENT)
+CANDIDATES = [
+    Thresholds(component, enhancing, probability)
+    for probability, component, enhancing in itertools.product(PROBABILITIES, COMPONENT_MM3, ENHANCING_MM3)
+]
+FEWEST_PATIENTS = 20
 MEASURES = ("Dice", "Lesion-wise Dice")
 
 
@@ -34,13 +44,33 @@ class Trials:
 
     @classmethod
     def of(cls, pairs: Sequence[Pair], cache: Cache, *, title: str) -> Trials:
+        candidates = repr(CANDIDATES)
+
         def score(pair: Pair) -> list[list[float]]:
-            return cache.get((describe_masks(pair), COMPONENT_MM3, ENHANCING_MM3), lambda: _try_candidates(pair))
+            description = (
+                describe_pair(pair),
+                read_whole_json(pieces_file(pair.prediction)),
+                pair.edition.name,
+                candidates,
+            )
+            return cache.get(description, lambda: _try_candidates(pair))
 
         return cls([pair.case for pair in pairs], np.array(map_cases(score, pairs, title=title)))
 
-    def best(self) -> Thresholds:
-        return CANDIDATES[_best(self.scores)]
+    def choose(self, cases: pd.DataFrame) -> tuple[Thresholds, str]:
+        """The best thresholds if they are shown to gain, and else none, with the reason.
+
+        `cases` has the `patient` and `fold` of each. The patients of a lone fold are dealt into five.
+        """
+        patients, folds = cases["patient"][self.cases], cases["fold"][self.cases]
+        if (count := patients.nunique()) < FEWEST_PATIENTS:
+            return Thresholds(), f"{count} patients are too few to learn from; it takes {FEWEST_PATIENTS}"
+        if folds.nunique() == 1:
+            folds = pd.Series(pd.factorize(patients)[0] % FOLDS, self.cases)
+        gain = (self.cross_validated(folds) - self.unprocessed()).mean(axis=1)
+        if not paired_difference(gain, patients).low > 0:
+            return Thresholds(), f"{count} patients show no gain from thresholds that the others choose"
+        return CANDIDATES[_best(self.scores)], f"learnt from {count} patients"
 
     def unprocessed(self) -> pd.DataFrame:
         return pd.DataFrame(self.scores[:, 0], self.cases, MEASURES)
@@ -63,22 +93,25 @@ def _try_candidates(pair: Pair) -> list[list[float]]:
     annotated = True if masks.annotated is None else masks.annotated
     box = bounding_box((masks.truth | masks.predicted) != 0)
     truth, predicted = (np.ascontiguousarray((each * annotated)[box]) for each in (masks.truth, masks.predicted))
+    tumour = read_tumour_probability(pair.prediction, masks.stored, like=masks.reference)
     spacing, references = masks.reference.spacing, {name: region_mask(truth, v) for name, v in REGIONS.items()}
-    known: dict[tuple[str, int], tuple[float, float]] = {}
+    pieces, voxel_mm3 = Pieces(predicted, None if tumour is None else tumour[box]), math.prod(spacing)
+    known: dict[tuple[str, bytes], tuple[float, float]] = {}
 
     def scores(region: str, tissues: np.ndarray) -> tuple[float, float]:
-        """A larger threshold only ever shrinks a region, so its size tells whether it has been scored."""
         mask, reference = region_mask(tissues, REGIONS[region]), references[region]
-        if (key := (region, int(np.count_nonzero(mask)))) not in known:
+        if (key := (region, np.packbits(mask).tobytes())) not in known:
             dice = overlap_scores(reference, mask, voxels=mask.size)["dice"]
             known[key] = dice, lesion_dice(reference, mask, spacing, pair.rule)
         return known[key]
 
-    rows = []
-    for component_mm3 in COMPONENT_MM3:
-        predicted = remove_components(predicted, voxels=component_mm3 / math.prod(spacing))
-        outer = [scores("WT", predicted), scores("TC", predicted)]
-        for enhancing_mm3 in ENHANCING_MM3:
-            inner = scores("ET", relabel_enhancing(predicted, voxels=enhancing_mm3 / math.prod(spacing)))
-            rows.append(np.mean([*outer, inner], axis=0).tolist())
-    return rows
+    @functools.cache
+    def after_removing(removed: tuple[bool, ...]) -> dict[float, list[float]]:
+        """By the threshold for enhancing tumour."""
+        tissues = pieces.without(np.array(removed))
+        outer, limit = [scores("WT", tissues), scores("TC", tissues)], pair.edition.removable_mm3
+        inner = {v: scores("ET", relabel_enhancing(tissues, voxels=min(v, limit) / voxel_mm3)) for v in ENHANCING_MM3}
+        return {volume: np.mean([*outer, own], axis=0).tolist() for volume, own in inner.items()}
+
+    removals = (pieces.below(each.limited(pair.edition), voxel_mm3=voxel_mm3) for each in CANDIDATES)
+    return [after_removing(tuple(r.tolist()))[each.enhancing_mm3] for each, r in zip(CANDIDATES, removals, strict=True)]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
+from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.labels import Tissue
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.scans import read_labelled
@@ -45,6 +46,7 @@ def adapt(
     device: str | None = None,
     editions: Sequence[str] = (),
     label_maps: Sequence[str] = (),
+    allow_unprepared: bool = False,
 ) -> Path:
     """Write a model folder whose folds are those of `model`, each trained further on the cases in `sources`.
 
@@ -55,7 +57,7 @@ def adapt(
     device, loaded = choose_device(device), Model.load(model, folds=folds, checkpoint="checkpoint_final.pth")
     with open_sources(sources, output=output.absolute().parent, ignore=[side.scratch_for(output)]) as opened:
         found = find_cases(opened, loaded, ConversionOptions(editions=editions, label_maps=label_maps))
-        return train_on(found.cases, loaded, output, device=device, epochs=epochs)
+        return train_on(found.cases, loaded, output, device=device, epochs=epochs, allow_unprepared=allow_unprepared)
 
 
 def find_cases(sources: Sequence[Source], model: Model, options: ConversionOptions) -> Found:
@@ -71,12 +73,25 @@ def find_cases(sources: Sequence[Source], model: Model, options: ConversionOptio
 
 
 def train_on(
-    cases: Sequence[Case], model: Model, output: Path, *, device: str, epochs: int | None = None, afresh: bool = False
+    cases: Sequence[Case],
+    model: Model,
+    output: Path,
+    *,
+    device: str,
+    epochs: int | None = None,
+    afresh: bool = False,
+    allow_unprepared: bool = False,
 ) -> Path:
     """`afresh` gives the control: the same network from random weights, with the model's whole schedule and rate."""
     trainer, entries = _trainer(model), {} if afresh else _recipe(model, epochs)
     scratch = side.side_experiment(
-        output, model, cases, partial(_save, model), name="adapted", entries=entries, origin=model.digest
+        output,
+        model,
+        cases,
+        partial(_save, model, allow_unprepared=allow_unprepared),
+        name="adapted",
+        entries=entries,
+        origin=model.digest,
     )
     with scratch as (workspace, experiment):
         names = [case.name for case in cases]
@@ -114,8 +129,9 @@ def _recipe(model: Model, epochs: int | None) -> dict[str, float]:
     return {"num_epochs": Schedule(epochs).num_epochs, "initial_lr": RATE_SHARE * (rate or NNUNET_RATE)}
 
 
-def _save(model: Model, case: Case, stem: Path) -> None:
+def _save(model: Model, case: Case, stem: Path, *, allow_unprepared: bool) -> None:
     scan, tissues = read_labelled(case)
+    require_prepared(scan, allow=allow_unprepared)
     if (missing := [name for name in model.channels if name not in scan]) and not model.is_robust:
         raise MMSCAError(f"{case.name} lacks {', '.join(missing)}, which the model needs.")
     value_of = {tissue: value for value, tissue in sorted(model.scheme.labels.items(), reverse=True)}

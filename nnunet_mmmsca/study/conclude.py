@@ -9,8 +9,9 @@ from typing import Any
 from nnunetv2.ensembling.ensemble import ensemble_crossvalidations
 
 from nnunet_mmmsca.files import atomic_folder, read_whole_json, write_json
+from nnunet_mmmsca.output_files import OutputFiles
 from nnunet_mmmsca.report import experiments
-from nnunet_mmmsca.report.compare import Extra, write_report
+from nnunet_mmmsca.report.compare import Extra, render_report
 from nnunet_mmmsca.report.comparison import Comparison, gather
 from nnunet_mmmsca.scoring.subsets import validation_digest
 from nnunet_mmmsca.study import grid, prepare
@@ -43,7 +44,10 @@ def conclude(
         scores = score_test_set(test, comparison, workspace, device=device)
         extras.append(Extra("test.csv", scores, [experiments.test(scores, test.table)]))
     log.info("The models, for mmsca predict -m:%s", "".join(f"\n  {model}" for model in models))
-    return write_report(comparison, workspace.report, extras, record=record)
+    OutputFiles(workspace.report / "cases.csv", move_others=True).write(
+        render_report(comparison, extras, record=record)
+    )
+    return workspace.report / "report.html"
 
 
 def _models(experiment: Experiment, runs: list[Run], winners: list[Run]) -> list[Path]:
@@ -62,7 +66,9 @@ def _compare(workspace: Workspace, models: list[Path], folds: list[int], options
     for name, repeats in comparison.repeats.items():
         for model, trials in zip(repeats, comparison.trials[name], strict=True):
             if not model.is_ensemble and model.folds.keys() == set(folds):
-                trials.best().store(model.folder)
+                thresholds, reason = trials.choose(comparison.cases)
+                thresholds.store(model.folder)
+                log.info("Post-processing of %s: %s (%s).", name, thresholds, reason)
     return comparison
 
 

@@ -15,6 +15,7 @@ from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.study import presets
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.training.schedule import Schedule
+from nnunet_mmmsca.training.trust import require_valid_geometry
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Experiment:
             raise MMSCAError(
                 f"The plans have no configuration {name!r}, only {', '.join(plans.available_configurations)}."
             )
+        require_valid_geometry(plans.get_configuration(name))
         return cls(file, plans, name)
 
     @classmethod

@@ -14,14 +14,16 @@ from nnunet_mmmsca.training.engine import arithmetic
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.training.lookup import build_network, find_trainer
-from nnunet_mmmsca.training.schedule import Schedule
+from nnunet_mmmsca.training.schedule import Schedule, named_schedule
 
 PASSES_PER_STEP = 3  # A backward pass costs about two forward passes.
 
 
 def cost_of(experiment: Experiment, trainer: Any) -> Cost:
     configuration = experiment.configuration
-    schedule = Schedule.from_configuration(configuration.configuration).for_trainer(trainer)
+    schedule = Schedule.from_configuration(
+        named_schedule(getattr(trainer, "__name__", "")) | configuration.configuration
+    ).for_trainer(trainer)
     patch = configuration.patch_size
     shape = [max(round(a), b) for a, b in zip(configuration.median_image_size_in_voxels, patch, strict=True)]
     tiles = math.prod(map(len, compute_steps_for_sliding_window(shape, patch, 0.5)))

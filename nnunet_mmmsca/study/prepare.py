@@ -3,7 +3,6 @@
 import logging
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from nnunet_mmmsca.brats.records import was_made_from
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json, read_whole_json, write_json
+from nnunet_mmmsca.files import read_json, read_whole_json, scratch_folder, write_json
 from nnunet_mmmsca.parallel import usable_cores
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
@@ -46,7 +45,7 @@ def convert_once(workspace: Workspace, sources: Sequence[Source], options: Study
         if has_regions != (options.labels == "regions") or not was_made_from(workspace.raw, sources, conversion):
             raise MMSCAError(
                 f"{workspace.root} holds a study of other cases or labels, or with other patients or splits. "
-                "Choose another folder."
+                "Choose another folder. If it only splits a patient's visits, --allow-leaks continues it as it is."
             )
         return
     if workspace.preprocessed.exists() or workspace.results.exists():
@@ -76,8 +75,8 @@ def _plan(workspace: Workspace, planner: str) -> str:
     """Returns the name of the plans. nnU-Net writes in place and trusts what it finds, so it gets a scratch folder."""
     workspace.preprocessed.mkdir(parents=True, exist_ok=True)
     with (
-        tempfile.TemporaryDirectory(prefix=".partial-", dir=workspace.preprocessed.parent) as scratch,
-        variables({"nnUNet_preprocessed": scratch, "nnUNet_n_proc_DA": "1"}),  # The planner fails on a user's 0.
+        scratch_folder(workspace.preprocessed.parent) as scratch,
+        variables({"nnUNet_preprocessed": str(scratch), "nnUNet_n_proc_DA": "1"}),  # The planner fails on a user's 0.
         workspace.quietly(),
     ):
         (staged := Path(scratch, DATASET)).mkdir()

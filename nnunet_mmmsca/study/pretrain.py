@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from nnunetv2.paths import nnUNet_raw
 
 from nnunet_mmmsca.brats.cases import Case, find_scans
+from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.seen import match_patients
 from nnunet_mmmsca.brats.sources import Source, open_sources
@@ -41,6 +43,7 @@ def pretrain(
     fold: int | None = None,
     epochs: int | None = None,
     device: str | None = None,
+    allow_unprepared: bool = False,
 ) -> Path:
     """Pre-train the network that `trainer` builds for a planned dataset, on the scans of other patients.
 
@@ -63,7 +66,7 @@ def pretrain(
             output,
             planned,
             cases,
-            lambda case, stem: planned.save(read_scan(case), None, stem),
+            partial(_save, planned, allow_unprepared=allow_unprepared),
             name="unlabelled",
             entries={"num_epochs": schedule.num_epochs},
             origin=network,
@@ -75,6 +78,11 @@ def pretrain(
             with atomic_file(output) as file:
                 torch.save({"network_weights": read_checkpoint(run.checkpoint)["network_weights"]}, file)
     return output
+
+
+def _save(planned: Preprocessing, case: Case, stem: Path, *, allow_unprepared: bool) -> None:
+    require_prepared(scan := read_scan(case), allow=allow_unprepared)
+    planned.save(scan, None, stem)
 
 
 def _training_cases(target: Experiment, fold: int | None) -> set[str]:

@@ -79,7 +79,7 @@ class Worker:
                 on_line(line)
 
     def _record(self, phase: Phase, cause: str = "") -> State:
-        write_state(self._run.workspace, self._run.name, state := State(phase, self._run.cost.epochs, self._job, cause))
+        write_state(self._run.workspace, self._run.name, state := self._run.state(phase, job=self._job, cause=cause))
         return state
 
 

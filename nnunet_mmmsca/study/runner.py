@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from queue import SimpleQueue
 
 import torch
@@ -59,7 +60,7 @@ class Runner:
     def run(self, runs: Sequence[Run]) -> list[str]:
         """A pre-training comes before the runs that start from it."""
         for run in runs:
-            write_state(run.workspace, run.name, State("waiting", run.cost.epochs))
+            write_state(run.workspace, run.name, run.state("waiting"))
         self._bar = tqdm(
             total=sum(run.work for run in runs),
             bar_format="{percentage:3.0f}% |{bar:20}| {elapsed} so far, {remaining} left{postfix}",
@@ -86,19 +87,22 @@ class Runner:
         if after:
             after.result()
         slot = self._free.get()
-        with self._lock:
-            if self._stopped:
-                self._free.put(slot)
-                return None
-            progress = _Progress(run, self._bar)
-            self._workers.append(worker := Worker(run, slot))
-        state = State("stopped")
+        state, progress = State("stopped"), None
         try:
+            with self._lock:
+                if self._stopped:
+                    return None
+                progress = _Progress(run, self._bar)
+                self._workers.append(worker := Worker(run, slot))
             state = worker.wait(progress.read)
+        except OSError as error:
+            state = run.state("failed", cause=f"its process could not start or end ({error})")
+            with suppress(OSError):  # The disk may be what failed.
+                write_state(run.workspace, run.name, state)
         finally:
             retired = self._release(slot, state)
         problem = None if state.phase == "finished" else failure(run, state)
-        if state.phase != "stopped":
+        if progress and state.phase != "stopped":
             progress.finish()
             self._bar.write(problem or f"Finished {run}.", file=sys.stderr)
         if retired:

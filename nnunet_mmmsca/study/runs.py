@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nnunet_mmmsca.files import read_json, read_whole_json
 from nnunet_mmmsca.scoring.subsets import read_subsets
+from nnunet_mmmsca.study.states import Phase, State
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
@@ -38,6 +39,9 @@ class Run:
 
     def __str__(self) -> str:
         return f"{self.trainer}{self.variant.suffix.replace('_', ' ')} fold {self.fold}"
+
+    def state(self, phase: Phase, *, job: str = "", cause: str = "") -> State:
+        return State(phase, self.cost.epochs, job, cause, validates=self._is_scored)
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_mmmsca.brats.cases import Case
-from nnunet_mmmsca.brats.editions import ABSENT_KEY, CHANNELS, PATIENTS_KEY
+from nnunet_mmmsca.brats.editions import ABSENT_KEY, CHANNELS, PATIENTS_KEY, UNPREPARED_KEY
 from nnunet_mmmsca.brats.records import files_digest
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.files import atomic_folder, read_json, write_json
@@ -58,7 +58,9 @@ def side_experiment(
     plans = {key: value for key, value in planned.plans.plans.items() if key != PLANS_KEY}
     plans |= {"dataset_name": DATASET, "plans_name": _PLANS}
     plans["configurations"] = {name: own | {"data_identifier": _CASES, **entries}}
-    dataset = {key: value for key, value in planned.dataset.items() if key not in (PATIENTS_KEY, ABSENT_KEY)}
+    dataset = {
+        key: value for key, value in planned.dataset.items() if key not in (PATIENTS_KEY, ABSENT_KEY, UNPREPARED_KEY)
+    }
     contents = map_cases(files_digest, cases, title="Checking"), [case.scheme for case in cases]
     digest = hashlib.sha256(repr((plans, dataset, contents, origin)).encode()).hexdigest()
     workspace = Workspace(scratch_for(output))

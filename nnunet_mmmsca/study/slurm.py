@@ -15,7 +15,7 @@ from nnunet_mmmsca.parallel import usable_cores
 from nnunet_mmmsca.study.cluster import Cluster, job_name, record_jobs
 from nnunet_mmmsca.study.process import Slot, Worker, failure
 from nnunet_mmmsca.study.runs import Run
-from nnunet_mmmsca.study.states import State, write_state
+from nnunet_mmmsca.study.states import write_state
 from nnunet_mmmsca.study.workspace import Workspace, variables
 
 MOST_TIMEOUTS = 200  # Of one job. Pre-emptions are not counted.
@@ -66,7 +66,7 @@ def submit(
         for run in runs:
             after = ["preprocessing", *([run.pretraining.name] if run.pretraining else [])]
             job = add(run.name, _Training(run, device), after)
-            write_state(workspace, run.name, State("waiting", run.cost.epochs, job))
+            write_state(workspace, run.name, run.state("waiting", job=job))
         add("report", _Step(last), list(jobs))
     except BaseException as error:
         for begun in jobs.values():

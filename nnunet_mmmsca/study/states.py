@@ -17,6 +17,7 @@ class State:
     epochs: int = 0
     job: str = ""  # Its ID, if it went to Slurm.
     cause: str = ""
+    validates: bool | None = None  # Whether it is finished only once validated. Format 1 does not say.
 
     @property
     def is_open(self) -> bool:

@@ -13,6 +13,7 @@ from nnunet_mmmsca.study.cluster import live_jobs, recorded_jobs
 from nnunet_mmmsca.study.runs import is_validated
 from nnunet_mmmsca.study.states import Phase, State, log_of, read_states
 from nnunet_mmmsca.study.workspace import Workspace
+from nnunet_mmmsca.training.families import PRETRAINER
 from nnunet_mmmsca.training.logs import read_epochs
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
 
@@ -113,7 +114,9 @@ def _settled(state: State | None, fold: Path, jobs: dict[str, str], *, claimed: 
     if state and (state.phase == "failed" or (state.is_open and claimed and not state.job)):
         return state
     recorded = state.phase == "finished" and fold.exists() if state else (fold / SET_ASIDE_FILE).exists()
-    done = is_validated(fold) or (recorded and not (fold / "validation").exists())
+    only_trained = fold.parent.name.startswith(f"{PRETRAINER}__") or "_aside" in fold.parent.name  # Or of a grid.
+    validates = state.validates if state and state.validates is not None else not only_trained
+    done = is_validated(fold) or (recorded and not validates and not (fold / "validation").exists())
     return replace(state or State("stopped"), phase="finished" if done else "stopped")
 
 

@@ -31,6 +31,7 @@ from nnunet_mmmsca.study.testing import TestSet, find_test_set
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.families import RIVALS
 from nnunet_mmmsca.training.lookup import build_network, find_trainer
+from nnunet_mmmsca.training.schedule import named_schedule, require_one_schedule
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +125,8 @@ def _opened(
         for name in {run.trainer for run in runs if not run.finished} & set(RIVALS):  # A missing extra or a 2D plan.
             dataset = read_json(workspace.raw / "dataset.json")
             build_network(find_trainer(name), experiment.plans, experiment.configuration, dataset)
+        for name in {run.trainer for run in runs if not run.finished}:
+            require_one_schedule(name, named_schedule(name), experiment.configuration.configuration)
         yield _Study(workspace, options, experiment, runs, test, write_record(workspace, runs, options))
 
 
@@ -143,10 +146,10 @@ def _report(study: _Study, failures: list[str], *, device: str) -> Path:
     folds = {run.fold for run in runs} - {run.fold for run in winners if not run.finished}
     runs, winners = ([run for run in each if run.fold in folds] for each in (runs, winners))
     advice = "The same command tries again."
-    if runs:
-        report = conclude(study.experiment, study.options, runs, winners, study.test, study.record, device=device)
-        advice += f" {report} has only the folds that every model finished."
-    raise_if_any(failures, advice=advice)
+    if not runs:
+        raise_if_any(failures or ["No fold was finished by every model."], advice=advice)
+    report = conclude(study.experiment, study.options, runs, winners, study.test, study.record, device=device)
+    raise_if_any(failures, advice=f"{advice} {report} has only the folds that every model finished.")
     return report
 
 

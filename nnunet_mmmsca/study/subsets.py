@@ -18,7 +18,9 @@ from nnunet_mmmsca.scoring.subsets import SUBSETS, Row, write_subsets
 
 def score_subsets(model: Path, fold: int | str, cases: Sequence[str], *, raw: Path, device: str) -> None:
     """Any model is given zeros for what is absent. An incomplete case cannot fill the table, and is left out."""
-    segmenter = Segmenter(model, folds=fold, device=device, mirror=False, one_pass=False, postprocess=False)
+    segmenter = Segmenter(
+        model, folds=fold, device=device, mirror=False, one_pass=False, postprocess=False, allow_unprepared=True
+    )
     (loaded,) = segmenter.models
     rows: list[Row] = []
     for name in cases:

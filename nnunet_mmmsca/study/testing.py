@@ -8,17 +8,19 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
+from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.editions import official_name
-from nnunet_mmmsca.brats.identity import Likeness, find_aliases, group_by_patient, likeness_of
 from nnunet_mmmsca.brats.likeness import spans_eras
 from nnunet_mmmsca.brats.masks import Mask
+from nnunet_mmmsca.brats.options import ConversionOptions
+from nnunet_mmmsca.brats.patients import Likeness, PatientIndex, find_aliases, likeness_of
 from nnunet_mmmsca.brats.records import files_digest
 from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.brats.tables import Aliases
 from nnunet_mmmsca.cache import cache_beside
-from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
+from nnunet_mmmsca.errors import MMSCAError, UnexpectedError, listed, raise_if_any
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.inference.outputs import OutputFolder
 from nnunet_mmmsca.inference.predict import predict_cases
@@ -47,7 +49,7 @@ def find_test_set(
     held_out = {path.name.removesuffix(".nii.gz") for path in (workspace.raw / "labelsTs").glob("*.nii.gz")}
     if not held_out and not tested:
         return None
-    own = find_labelled(pooled, options.conversion).cases
+    own = find_labelled(pooled, options.conversion, converted=True).cases
     others = find_labelled(
         tested, replace(options.conversion, editions=options.test_editions, label_maps=options.test_label_maps)
     )
@@ -56,7 +58,8 @@ def find_test_set(
     cases = {f"own/{case.name}": case for case in own} | {f"test/{case.name}": case for case in others.cases}
     aliases = find_aliases([*pooled, *tested])
     with cache_beside(workspace.logs / "patients") as cache:
-        patient_of, faults = cache.get((_describe(cases), aliases), lambda: _match(cases, aliases))
+        description = _describe(cases), aliases, options.conversion.similar_names, options.conversion.allow_unprepared
+        patient_of, faults = cache.get(description, lambda: _match(cases, aliases, options.conversion))
     problems = [*others.problems.values(), *(fault for key, fault in faults.items() if key.startswith("test/"))]
     if not options.conversion.skip_bad:
         raise_if_any(problems, advice="--skip-bad leaves bad cases out.")
@@ -82,18 +85,25 @@ def _describe(cases: Mapping[str, Case]) -> object:
     return digests, {key: replace(c, images=dict.fromkeys(c.images, Path()), mask=None) for key, c in cases.items()}
 
 
-def _match(cases: Mapping[str, Case], aliases: Mapping[str, Aliases]) -> tuple[dict[str, str], dict[str, str]]:
+def _match(
+    cases: Mapping[str, Case], aliases: Mapping[str, Aliases], options: ConversionOptions
+) -> tuple[dict[str, str], dict[str, str]]:
     """The patient of each case, and the fault of each bad one, which so shows before any training."""
-    coarse_too = spans_eras(cases.values())
-    found = try_cases(
-        lambda case: likeness_of(read_labelled(case)[0], coarse_too=coarse_too),
-        list(cases.values()),
-        title="Matching patients",
-    )
-    outcomes = dict(zip(cases, found, strict=True))
+    coarse_too, own = spans_eras(cases.values()), {key for key in cases if key.startswith("own/")}
+
+    def examine(key: str) -> Likeness:
+        scan, _ = read_labelled(cases[key])
+        if key not in own:
+            require_prepared(scan, allow=options.allow_unprepared)
+        return likeness_of(scan, coarse_too=coarse_too)
+
+    outcomes = dict(zip(cases, try_cases(examine, list(cases), title="Matching patients"), strict=True))
+    raise_if_any([str(each) for each in outcomes.values() if isinstance(each, UnexpectedError)])
     likenesses = {key: each for key, each in outcomes.items() if isinstance(each, Likeness)}
-    patient_of = {key: keys[0] for keys in group_by_patient(cases, likenesses, aliases) for key in keys}
-    return patient_of, {key: str(each) for key, each in outcomes.items() if key not in likenesses}
+    index = PatientIndex.of_cases(cases, likenesses, aliases, similar_names=options.similar_names, settled=own)
+    return {key: index[key] for key in cases}, {
+        key: str(each) for key, each in outcomes.items() if key not in likenesses
+    }
 
 
 def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, *, device: str) -> pd.DataFrame:
@@ -103,10 +113,17 @@ def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, 
         for model in (each for each in repeats if not each.is_ensemble):
             log.info("Testing %s on %d cases.", model.folder.name, len(test.unseen))
             segmenter = Segmenter(
-                model.folder, folds=comparison.folds, device=device, one_pass=False, postprocess=False
+                model.folder,
+                folds=comparison.folds,
+                device=device,
+                one_pass=False,
+                postprocess=False,
+                allow_unprepared=True,
             )
             folder = workspace.test / model.folder.name
-            predict_cases(segmenter, Found(test.unseen), OutputFolder(folder))
+            predict_cases(segmenter, Found(test.unseen), written := OutputFolder(folder))
+            if written.corrected:
+                raise MMSCAError(f"Masks in {folder} were edited: {listed(written.corrected)}. Move them elsewhere.")
             pairs = [_pair(case, folder, segmenter) for case in test.unseen]
             with cache_beside(folder / "scores") as cache:
                 scores = score_pairs(pairs, cache).cases

@@ -10,10 +10,13 @@ import torch
 from filelock import FileLock
 from nnunetv2.run.run_training import maybe_load_checkpoint
 
+from nnunet_mmmsca.brats.masks import Mask
+from nnunet_mmmsca.brats.schemes import Scheme
 from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.files import read_json, write_json
 from nnunet_mmmsca.machine import record_setup
-from nnunet_mmmsca.study.runs import Run
+from nnunet_mmmsca.scoring.probabilities import keep_piece_probabilities
+from nnunet_mmmsca.study.runs import Run, is_validated
 from nnunet_mmmsca.study.subsets import score_subsets
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.engine.memory import keep_freed_memory
@@ -76,4 +79,17 @@ def _train_and_validate(run: Run, trainer: Any) -> None:
         write_json(run.folder / SET_ASIDE_FILE, {"loss": None})  # A grid may well hold such settings.
     if run.needs_validation:
         (run.folder / "validation" / "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.
-        trainer.perform_actual_validation(run.save_probabilities)
+        trainer.perform_actual_validation(True)
+        _keep_for_postprocessing(run, trainer.dataset_json)
+    if run.needs_validation:
+        lacking = "the probabilities" if is_validated(run.folder) else "validation/summary.json"
+        raise MMSCAError(f"{run.trainer} ended without writing {lacking}, which a study needs.")
+
+
+def _keep_for_postprocessing(run: Run, dataset: dict[str, Any]) -> None:
+    """Whole probabilities take tens of megabytes a case, so they stay only for an ensemble."""
+    for case in () if run.save_probabilities else run.validation_cases:
+        mask = run.folder / "validation" / (case + dataset["file_ending"])
+        keep_piece_probabilities(Mask(mask, Scheme.of_predictions(dataset)))
+        for suffix in (".npz", ".pkl"):
+            mask.with_name(case + suffix).unlink(missing_ok=True)

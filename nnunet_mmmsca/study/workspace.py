@@ -1,7 +1,6 @@
 """The folders of a study."""
 
 import os
-import shutil
 import signal
 import threading
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.files import remove_abandoned_scratch
 
 DATASET_ID = 1
 DATASET = f"Dataset{DATASET_ID:03d}_BraTS"
@@ -88,10 +88,9 @@ class Workspace:
         return variables({name: str(self.root / name) for name in NNUNET_FOLDERS})
 
     def remove_leftovers(self) -> None:
-        """The scratch folders of a study that was killed. Only for whoever has claimed it."""
-        for parent in (".", "nnUNet_*", f"nnUNet_results/{DATASET}", f"nnUNet_results/{DATASET}/ensembles"):
-            for folder in (*self.root.glob(f"{parent}/.partial-*"), *self.root.glob(f"{parent}/.unpacked-*")):
-                shutil.rmtree(folder)
+        """The scratch folders of a study that was killed."""
+        for parent in (self.root, *self.root.glob("nnUNet_*"), self.results, self.results / "ensembles"):
+            remove_abandoned_scratch(parent)
 
     @contextmanager
     def quietly(self) -> Iterator[None]:

@@ -4,16 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nnunet_mmmsca.brats.editions import PATIENTS_KEY, patient_of
-from nnunet_mmmsca.brats.splits import draw, join
-
-
-def recorded_patient(dataset: Mapping[str, Any], case: str) -> str:
-    return dataset.get(PATIENTS_KEY, {}).get(case) or patient_of(case)
+from nnunet_mmmsca.brats.editions import PATIENTS_KEY
+from nnunet_mmmsca.brats.patients import PatientIndex
+from nnunet_mmmsca.brats.splits import draw
 
 
 def take_share(cases: Sequence[str], dataset: Mapping[str, Any], share: float) -> tuple[list[str], list[str]]:
     """The cases of that share of the patients, and the rest. A smaller share lies within a larger one."""
-    sides = draw(join({case: [recorded_patient(dataset, case)] for case in cases}), {"taken": share})
+    sides = draw(PatientIndex.of_names(cases, dataset.get(PATIENTS_KEY, {})).patients, {"taken": share})
     taken, rest = (sorted(itertools.chain(*sides[side])) for side in ("taken", "train"))
     return taken, rest

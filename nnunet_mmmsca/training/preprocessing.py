@@ -13,8 +13,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnU
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 
 from nnunet_mmmsca.brats.descriptions import declared_channels
-from nnunet_mmmsca.brats.scans import Scan
-from nnunet_mmmsca.brats.volumes import LPS, RAS, Volume
+from nnunet_mmmsca.brats.volumes import LPS, RAS, Scan, Volume
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Preprocessing:
 
     def run(self, volumes: Sequence[Volume], labels: Volume | None = None) -> tuple[np.ndarray, np.ndarray, Any]:
         """The image, the labels and nnU-Net's properties."""
-        zooms = volumes[0].image_of(volumes[0].voxels).header.get_zooms()
+        zooms = volumes[0].image_of(volumes[0].voxels, in_mm=True).header.get_zooms()
         return self.configuration.preprocessor_class(verbose=False).run_case_npy(
             np.array([volume.voxels.T for volume in volumes], np.float32, order="C"),
             labels and np.array([labels.oriented_like(volumes[0].affine).voxels.T], np.int16, order="C"),

@@ -7,7 +7,6 @@ import signal
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,12 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from nnunet_mmmsca.brats.splits import leaks
+from nnunet_mmmsca.brats.editions import PATIENTS_KEY
+from nnunet_mmmsca.brats.patients import find_leaks
 from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.training.checkpoints import KEPT, random_state, restore_random_state, write_checkpoint
-from nnunet_mmmsca.training.patients import recorded_patient, take_share
+from nnunet_mmmsca.training.patients import take_share
 from nnunet_mmmsca.training.schedule import follow_planned_schedule, planned_label_fraction
 from nnunet_mmmsca.training.settings import Settings, no_settings_in
 from nnunet_mmmsca.training.stopping import StopRequest, sheltering
@@ -74,7 +74,7 @@ class SafeTrainer(nnUNetTrainer):
         training, validation = super().do_split()
         splits = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
         drawn = self.fold != "all" and self.fold >= len(read_json(splits))
-        if drawn and leaks([{"train": training, "val": validation}], partial(recorded_patient, self.dataset_json)):
+        if drawn and find_leaks([{"train": training, "val": validation}], self.dataset_json.get(PATIENTS_KEY, {})):
             raise MMSCAError(f"{splits} has no fold {self.fold}, and nnU-Net's random one has a patient on both sides.")
         if (share := self._label_fraction) < 1:
             with suppress(MMSCAError):  # The share rounds to all of them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -37,10 +38,32 @@ class Schedule:
 
 
 def follow_planned_schedule(trainer: Any) -> None:
-    """Give any nnU-Net trainer the schedule in its configuration. Call this before it is initialised."""
-    schedule = Schedule.from_configuration(trainer.configuration_manager.configuration).for_trainer(trainer)
-    for name, value in vars(schedule).items():
+    """Give any nnU-Net trainer the schedule in its configuration. Call this before it is initialised.
+
+    A trainer such as `nnUNetTrainer_100epochs` keeps what it has set itself.
+    """
+    configuration = trainer.configuration_manager.configuration
+    planned = vars(Schedule.from_configuration(configuration).for_trainer(trainer))
+    own = {
+        key: value for key in planned if (value := getattr(trainer, key)) not in (getattr(Schedule, key), planned[key])
+    }
+    require_one_schedule(type(trainer).__name__, own, configuration)
+    for name, value in (planned | own).items():
         setattr(trainer, name, value)
+
+
+def named_schedule(trainer: str) -> dict[str, int]:
+    """What the name of a trainer promises, which is known before it is made."""
+    return {"num_epochs": int(match[1])} if (match := re.search(r"_(\d+)epochs?(?![a-z])", trainer)) else {}
+
+
+def require_one_schedule(trainer: str, own: Mapping[str, int], configuration: Mapping[str, Any]) -> None:
+    for key, value in own.items():
+        if configuration.get(key, value) != value:
+            raise MMSCAError(
+                f"{trainer} sets {key} to {value}, but the configuration sets it to {configuration[key]}. "
+                "Use a trainer without a schedule of its own, such as StockTrainer, and give --epochs."
+            )
 
 
 def planned_seed(configuration: Mapping[str, Any]) -> int | None:

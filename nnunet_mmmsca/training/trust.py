@@ -1,6 +1,7 @@
 """Opening a model that may be a stranger's. nnU-Net unpickles its checkpoints, and calls whatever its plans name."""
 
 import inspect
+import math
 import pickle
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,12 @@ def require_known_steps(plans: PlansManager, configuration: ConfigurationManager
     for step in ("data", "seg", "probabilities"):
         found = recursive_find_resampling_fn_by_name(name := configuration.configuration[f"resampling_fn_{step}"])
         _require(inspect.isfunction(found) and found.__module__.startswith("nnunetv2.preprocessing.resampling."), name)
+
+
+def require_valid_geometry(configuration: ConfigurationManager) -> None:
+    for key in ("spacing", "patch_size"):
+        if not all(type(size) in (int, float) and 0 < size < math.inf for size in configuration.configuration[key]):
+            raise MMSCAError(f"The {key} in the plans must be above 0, not {configuration.configuration[key]}.")
 
 
 def _is_a(found: object, kind: type) -> bool:

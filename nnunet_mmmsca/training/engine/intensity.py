@@ -5,11 +5,26 @@ from typing import Any
 
 import torch
 from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform
+from batchgeneratorsv2.transforms.intensity.brightness import MultiplicativeBrightnessTransform
+from batchgeneratorsv2.transforms.intensity.contrast import ContrastTransform
+from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
 from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
 from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform, _build_kernel
+from batchgeneratorsv2.transforms.spatial.low_resolution import SimulateLowResolutionTransform
+from batchgeneratorsv2.transforms.spatial.mirroring import MirrorTransform
 from batchgeneratorsv2.transforms.utils.random import RandomTransform
 from torch import Tensor
 from torch.nn import functional
+
+_OF_NNUNET = (
+    ContrastTransform,
+    GammaTransform,
+    GaussianBlurTransform,
+    GaussianNoiseTransform,
+    MirrorTransform,
+    MultiplicativeBrightnessTransform,
+    SimulateLowResolutionTransform,
+)
 
 
 def augment(image: Tensor, labels: Tensor, transforms: Sequence[BasicTransform]) -> tuple[Tensor, Tensor]:
@@ -21,6 +36,9 @@ def augment(image: Tensor, labels: Tensor, transforms: Sequence[BasicTransform])
             if not transform.get_parameters()["apply_transform"]:
                 continue
             transform = transform.transform
+        if type(transform) not in _OF_NNUNET:  # It may need the real image to choose its parameters.
+            sample = transform(**sample)
+            continue
         parameters = transform.get_parameters(image=stand_in)
         if isinstance(transform, GaussianNoiseTransform):  # These two build tensors on the host when applied.
             _add_noise(sample["image"], parameters)
