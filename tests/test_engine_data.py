@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from batchgeneratorsv2.transforms.base.basic_transform import ImageOnlyTransform
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from preprocessed import CLASSES, REGIONS, with_ignore
 from scipy import stats
 
+from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.engine import memory
 from nnunet_mmmsca.training.engine.loader import BatchMaker, seed_generators, stream_batches
 from nnunet_mmmsca.training.engine.store import CaseStore
@@ -157,3 +159,23 @@ def test_a_cascade_trains_on_nnunets_loader_and_says_so(make_trainer, capsys):
     trainer.run_training()
     assert "does not cover the second stage of a cascade" in capsys.readouterr().out
     assert np.isfinite(trainer.logger.get_value("train_losses", 0))
+
+
+class Doubling(ImageOnlyTransform):
+    def _apply_to_image(self, image, **_):
+        return 2 * image
+
+
+def test_a_transform_that_the_engine_does_not_know_is_applied_or_refused(make_trainer):
+    def first_batch(place):
+        class Own(FastUNetTrainer):
+            def adapt_transforms(self, pipeline):
+                if place is not None:
+                    pipeline.transforms.insert(place(pipeline.transforms), Doubling())
+                return pipeline
+
+        return next(initialised(make_trainer(Own, seed=0)).get_dataloaders()[1])["data"]
+
+    torch.testing.assert_close(first_batch(lambda steps: int(len(steps) > 5)), 2 * first_batch(None))
+    with pytest.raises(MMSCAError, match="cannot run Doubling at that place"):
+        first_batch(len)

@@ -6,12 +6,15 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 from helpers import DATASET, brief, edit, rows_of, start
+from nnunetv2.training.nnUNetTrainer.variants.training_length.nnUNetTrainer_Xepochs import nnUNetTrainer_100epochs
 
+from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.study.cluster import record_jobs
 from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
@@ -21,6 +24,7 @@ from nnunet_mmmsca.study.runner import Runner, visible_gpus
 from nnunet_mmmsca.study.states import State, read_states, write_state
 from nnunet_mmmsca.study.status import read_status
 from nnunet_mmmsca.study.workspace import Workspace
+from nnunet_mmmsca.training.schedule import follow_planned_schedule
 
 MODEL = f"nnUNet_results/{DATASET}/{{}}__nnUNetPlans__3d_fullres_tiny_2epochs"
 NOTING = """
@@ -35,6 +39,13 @@ class Noting(StockTrainer):
         while sum("CUDA" in state.read_text() for state in logs.glob("*.state.json")) < 2:
             time.sleep(0.1)
         raise RuntimeError("done on 7")
+"""
+SILENT = """
+from nnunet_mmmsca.training.trainers import StockTrainer
+
+class Silent(StockTrainer):
+    def run_training(self): ...
+    def perform_actual_validation(self, save_probabilities=False): ...
 """
 PREPROCESSED = f"nnUNet_preprocessed/{DATASET}"
 
@@ -54,9 +65,7 @@ def test_each_gpu_has_one_run_at_a_time_and_a_full_one_does_not_take_them_all(st
     (tmp_path / "own").mkdir()
     (tmp_path / "own/noting.py").write_text(NOTING)
     monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "own"))
-    workspace = Workspace(study)
-    experiment = Experiment.read(workspace.preprocessed / "nnUNetPlans.json", "3d_fullres_tiny_2epochs")
-    runs = list_runs(workspace, experiment, StudyOptions(trainers=["Noting"], folds=[0, 1, 2, 3]))
+    runs = plan(study, "Noting", folds=[0, 1, 2, 3])
     failures = Runner([Slot("cpu", 1, gpu) for gpu in ("5", "7")]).run(runs)
     causes = sorted(failure.split("RuntimeError: ")[1].partition(". Its log")[0] for failure in failures)
     assert causes == ["CUDA out of memory on 5"] * 2 + ["done on 7"] * 2
@@ -166,3 +175,41 @@ def test_preprocessed_data_is_not_reused_for_another_spacing(mmsca, study):
     own = {"coarse": {"inherits_from": "3d_fullres_tiny_2epochs", "spacing": [9, 9, 9]}}
     edit(study / PREPROCESSED / "nnUNetPlans.json", lambda plans: plans["configurations"].update(own))
     assert "data_identifier of its own" in mmsca("study", "--demo", "-o", study, "-c", "coarse", fails=True)
+
+
+def plan(study, name, **options):
+    workspace = Workspace(study)
+    experiment = Experiment.read(workspace.preprocessed / "nnUNetPlans.json", "3d_fullres_tiny_2epochs")
+    return list_runs(workspace, experiment, StudyOptions(trainers=[name], **options))
+
+
+def test_a_worker_that_cannot_start_fails_its_run_and_frees_its_slot(study, monkeypatch):
+    runs = plan(study, "MMSCATrainer", folds=[1, 2])
+    monkeypatch.setattr(sys, "executable", str(study / "no python"))
+    failures = Runner([Slot("cpu", 1)]).run(runs)
+    assert len(failures) == 2 and all("could not start" in failure for failure in failures)
+    assert [run.state for run in read_status(study) if run.fold != "0"] == ["failed"] * 2
+
+
+def test_a_fold_without_its_validation_is_not_finished(study):
+    shutil.rmtree(study / MODEL.format("MMSCATrainer") / "fold_0/validation")
+    assert [run.state for run in read_status(study)] == ["stopped", "finished"]
+
+
+def test_a_trainer_that_writes_no_summary_is_named(mmsca, study, monkeypatch, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/silent.py").write_text(SILENT)
+    monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "own"))
+    message = mmsca("study", "--demo", "-o", study, "-f", 0, "--epochs", 2, "-tr", "Silent", fails=True)
+    assert "Silent ended without writing validation/summary.json" in message
+
+
+def test_a_trainer_keeps_its_own_schedule_or_is_refused_with_another(mmsca, study, make_trainer):
+    message = mmsca("study", "--demo", "-o", study, "-tr", "nnUNetTrainer_100epochs", fails=True)
+    assert "sets num_epochs to 100, but the configuration sets it to 3" in message
+    trainer = make_trainer(nnUNetTrainer_100epochs)
+    with pytest.raises(MMSCAError, match="sets num_epochs to 100"):
+        follow_planned_schedule(trainer)
+    del trainer.configuration_manager.configuration["num_epochs"]
+    follow_planned_schedule(trainer)
+    assert (trainer.num_epochs, trainer.num_iterations_per_epoch) == (100, 4)
