@@ -22,7 +22,13 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.engine.loader import seed_generators
 from nnunet_mmmsca.training.schedule import follow_planned_schedule
 from nnunet_mmmsca.training.stopping import StopRequest
-from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer, MMSCATrainer_paper, StockTrainer
+from nnunet_mmmsca.training.trainers import (
+    FastUNetTrainer,
+    MMSCATrainer,
+    MMSCATrainer_fast,
+    MMSCATrainer_paper,
+    StockTrainer,
+)
 
 both_loops = pytest.mark.parametrize("kind", [StockTrainer, MMSCATrainer])
 
@@ -70,7 +76,12 @@ def test_a_seed_fixes_the_weights_and_without_one_runs_differ(make_trainer):
 
 @pytest.mark.parametrize(
     ("kind", "step", "count"),
-    [(MMSCATrainer, "train_step", 6), (MMSCATrainer, "validation_step", 1), (MMSCATrainer_paper, "train_step", 6)],
+    [
+        (MMSCATrainer, "train_step", 6),
+        (MMSCATrainer, "validation_step", 1),
+        (MMSCATrainer_paper, "train_step", 6),
+        (MMSCATrainer_fast, "train_step", 2),
+    ],
 )
 def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(make_trainer, kind, step, count):
     unbroken = make_trainer(kind, seed=3)

@@ -12,10 +12,10 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.study.presets import PRESETS
 from nnunet_mmmsca.study.variants import Variant
 from nnunet_mmmsca.training.families import expand_sets
-from nnunet_mmmsca.training.settings import OPTIMIZERS, Settings
+from nnunet_mmmsca.training.settings import Settings
 
 DEVICES = ("cuda", "cpu", "mps")
-PAPER_GRID = {"optimizers": OPTIMIZERS, "rates": (1e-4, 1e-3, 1e-2), "batches": (8, 16, 32)}
+PAPER_GRID = {"optimizers": ("sgd", "adam", "adamw"), "rates": (1e-4, 1e-3, 1e-2), "batches": (8, 16, 32)}
 GRID_SET_ASIDE = 0.1
 
 

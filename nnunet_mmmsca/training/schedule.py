@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -28,9 +29,13 @@ class Schedule:
         return cls(**{each.name: configuration[each.name] for each in fields(cls) if each.name in configuration})
 
     def for_trainer(self, trainer: Any) -> Schedule:
-        """A trainer with `most_epochs` takes about as many steps, in longer epochs."""
-        epochs = min(self.num_epochs, getattr(trainer, "most_epochs", self.num_epochs))
-        return replace(self, num_epochs=epochs, num_iterations_per_epoch=round(self.steps / epochs))
+        """A trainer may take a `share_of_steps`. One with `most_epochs` takes about as many, in longer epochs."""
+        share = getattr(trainer, "share_of_steps", 1)
+        epochs = min(math.ceil(share * self.num_epochs), getattr(trainer, "most_epochs", self.num_epochs))
+        steps = share * self.steps / epochs
+        return replace(
+            self, num_epochs=epochs, num_iterations_per_epoch=round(steps) if share == 1 else max(1, int(steps))
+        )
 
     @property
     def steps(self) -> int:

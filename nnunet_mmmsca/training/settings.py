@@ -9,7 +9,7 @@ from typing import Any
 
 from nnunet_mmmsca.errors import MMSCAError
 
-OPTIMIZERS = ("sgd", "adam", "adamw")
+OPTIMIZERS = ("sgd", "adam", "adamw", "muon")
 SET_ASIDE_FILE = "set_aside.json"  # In a fold's folder: those cases, and the final loss on them.
 
 

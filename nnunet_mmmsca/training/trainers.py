@@ -17,12 +17,14 @@ from nnunet_mmmsca.training.rivals import (
 )
 from nnunet_mmmsca.training.robust import DroppingTrainer
 from nnunet_mmmsca.training.safe import SafeTrainer
+from nnunet_mmmsca.training.settings import Settings
 
 __all__ = [
     "AttentionUNetTrainer",
     "FastUNetTrainer",
     "HCATrainer",
     "MMSCATrainer",
+    "MMSCATrainer_fast",
     "MMSCATrainer_noGAF",
     "MMSCATrainer_noMSCA",
     "MMSCATrainer_noMSCA_noGAF",
@@ -69,6 +71,13 @@ class MMSCATrainer(JudgedTrainer):
             stand_ins=cls.stand_ins,
             deep_supervision=enable_deep_supervision,
         )
+
+
+class MMSCATrainer_fast(MMSCATrainer):
+    """The paper's network, trained with Muon for a quarter of the configuration's steps."""
+
+    defaults = Settings(optimizer="muon")
+    share_of_steps = 0.25
 
 
 class MMSCATrainer_robust(DroppingTrainer, MMSCATrainer):

@@ -18,7 +18,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.engine import arithmetic, memory
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
 from nnunet_mmmsca.training.engine.loader import BatchMaker, seed_generators, stream_batches
-from nnunet_mmmsca.training.engine.optimisers import fuse, make_adam
+from nnunet_mmmsca.training.engine.optimisers import MuonWithAdamW, fuse, make_adam, warmed_up_rate
 from nnunet_mmmsca.training.engine.store import CaseStore
 from nnunet_mmmsca.training.safe import Batch, SafeTrainer
 from nnunet_mmmsca.training.schedule import planned_seed
@@ -84,7 +84,10 @@ class EngineTrainer(SafeTrainer):
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Any]:
         self.initial_lr: float = self.settings.initial_lr or self.initial_lr
-        if (kind := self.settings.optimizer or "sgd") != "sgd":
+        if (kind := self.settings.optimizer or "sgd") == "muon":
+            muon = MuonWithAdamW(self.network, rate=self.initial_lr)
+            return muon, PolyLRScheduler(muon, self.initial_lr, self.num_epochs)
+        if kind != "sgd":
             adam = make_adam(kind, self.network.parameters(), rate=self.initial_lr, decay=self.weight_decay)
             return adam, PolyLRScheduler(adam, self.initial_lr, self.num_epochs)
         optimiser, scheduler = super().configure_optimizers()
@@ -183,6 +186,9 @@ class EngineTrainer(SafeTrainer):
         batch = self._prepared(batch)
         if self._steps % self._steps_per_update == 0:
             self.optimizer.zero_grad(set_to_none=True)
+        if isinstance(self.optimizer, MuonWithAdamW):
+            steps = self.num_epochs * self.num_iterations_per_epoch
+            self.optimizer.param_groups[0]["lr"] = warmed_up_rate(self.initial_lr, step=self._steps, steps=steps)
         with arithmetic.autocast(self.device):
             loss = self.loss(self.network(batch["data"]), batch["target"])
         scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
