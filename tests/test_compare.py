@@ -145,12 +145,27 @@ def test_models_of_one_trainer_get_different_names(tmp_path):
 
 
 def test_a_model_against_itself_shows_no_difference_and_a_worse_one_is_called_worse(compare, tmp_path):
-    folds = {0: [f"case{number}" for number in range(8)]}
+    folds = {fold: [f"case{fold}{number}" for number in range(4)] for fold in (0, 1)}
     model = write_model(tmp_path, "A", folds=folds)
     _, report = compare(model, model, write_model(tmp_path, "B", WORSE, folds=folds))
     assert report.split("\n\n")[1].startswith("**A (2) is equivalent to A")
     assert "+0.00 (+0.00 to +0.00)" in report and "| A (2) | WT | +0.00 (+0.00 to +0.00) | 1.000 |" in report
     assert "**B is worse than A.**" in report and "widened to 97.5%" in report
+
+
+def test_one_run_of_each_model_gives_no_verdict_however_large_the_gap(compare, tmp_path):
+    folds = {0: [f"case{number}" for number in range(8)]}
+    _, report = compare(write_model(tmp_path, "A", WORSE, folds=folds), write_model(tmp_path, "B", folds=folds))
+    assert "**This run of B scored higher than A's.**" in report and "better" not in report and " to +" not in report
+
+
+def test_a_schedule_that_is_shorter_by_design_is_not_called_unequal(compare, tmp_path):
+    baseline, short = write_model(tmp_path, "A"), write_model(tmp_path, "B", epochs=250)
+    assert "schedules are unequal" in compare(baseline, short)[1]
+    for file in short.glob("*/debug.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"share_of_steps": "0.25"}))
+    report = compare(baseline, short)[1]
+    assert "schedules are unequal" not in report and "By design, B trains for 25%" in report
 
 
 def test_a_resumed_log_replaces_the_epochs_that_were_trained_again(tmp_path):

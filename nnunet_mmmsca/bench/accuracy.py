@@ -49,7 +49,8 @@ def _row(model: Model, folds: Sequence[int], device: str) -> str:
         masks = find_masks(read_source(Path(scratch)), flag="the header")
         ours = _mean_dice([Pair(case, reference, masks[case]) for case, reference in references.items()])
     theirs = _mean_dice(list(pair_up(model, predictions, references).values()))
-    difference = paired_difference(ours - theirs, describe_cases(model, references)["patient"])
+    fold_of = pd.Series({case: fold for fold in folds for case in model.folds[fold]})
+    difference = paired_difference(ours, theirs, describe_cases(model, references).assign(fold=fold_of))
     return f"| {model.name} | {len(ours)} | {theirs.mean():.4f} | {ours.mean():.4f} | {points(difference)} |"
 
 

@@ -17,12 +17,12 @@ from nnunet_mmmsca.brats.splits import SEED
 from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.evaluation.overlap import dice_by_region
-from nnunet_mmmsca.evaluation.paired import paired_difference
+from nnunet_mmmsca.evaluation.paired import mean_interval
 from nnunet_mmmsca.inference.model import Model
 from nnunet_mmmsca.inference.segmenter import Segmenter
 from nnunet_mmmsca.machine import describe_device
 from nnunet_mmmsca.report.models import read_models
-from nnunet_mmmsca.report.summary import points
+from nnunet_mmmsca.report.summary import points, signed
 from nnunet_mmmsca.study.adapt import find_cases, train_on
 
 
@@ -53,7 +53,7 @@ def bench_adapt(
             raise MMSCAError(
                 f"The model has not seen {len(order)} patients: too few for {draws} × {patients} and more."
             )
-        unadapted, rows = _dice(model, cases, loaded, device), []
+        unadapted, rows, means = _dice(model, cases, loaded, device), [], []
         for draw in range(draws):
             few = order[draw * patients : (draw + 1) * patients]
             shown, scored = ([case for case in cases if (patient[case.name] in few) == side] for side in (True, False))
@@ -66,15 +66,16 @@ def bench_adapt(
                 )
                 for afresh in (False, True)
             )
-            peers = unadapted[adapted.index], alone
-            gains = [points(paired_difference(adapted - peer, patient, comparisons=2)) for peer in peers]
-            rows.append(
-                [str(draw + 1), str(len(scored)), *(f"{each.mean():.3f}" for each in (*peers, adapted)), *gains]
-            )
+            means.append([each.mean() for each in (unadapted[adapted.index], alone, adapted)])
+            gains = [signed(means[-1][-1] - peer) for peer in means[-1][:2]]
+            rows.append([str(draw + 1), str(len(scored)), *(f"{mean:.3f}" for mean in means[-1]), *gains])
+    table = pd.DataFrame(means)
+    gains = [points(mean_interval(table[2] - table[peer], table.index.to_series(), comparisons=2)) for peer in (0, 1)]
+    rows += [["All", "", *(f"{mean:.3f}" for mean in table.mean()), *gains]] if draws > 1 else []
     return "\n".join(
         [
             f"Mean Dice of {', '.join(REGIONS)} after training on {patients} patients, without mirroring or "
-            f"post-processing. Intervals hold 95% across a row. {describe_device(device)}.",
+            f"post-processing. Intervals are over the draws, and hold 95% across the row. {describe_device(device)}.",
             "",
             "| Draw | Cases | Unadapted | On those alone | Adapted | Against unadapted | Against alone |",
             "| ---: " * 7 + "|",

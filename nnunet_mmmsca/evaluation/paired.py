@@ -1,9 +1,9 @@
-"""Paired statistics. The unit is the patient, whose scans stay together."""
+"""Paired statistics. The unit is the trained run, because two runs of one model differ on all their patients."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,19 +11,21 @@ from scipy import stats
 
 ALPHA = 0.05
 EQUIVALENCE_MARGIN = 0.005  # Half a Dice point.
-RESAMPLES = 10_000
-_AT_ONCE = 500
+MOST_SEEDS = 20
 
 Verdict = Literal["better", "worse", "equivalent", "undecided"]
+Scores: TypeAlias = pd.Series | pd.DataFrame  # By case, with a column for each seed if there are several.
 
 
 @dataclass(frozen=True)
 class Difference:
-    """`low` and `high` are NaN when there are too few patients for an interval."""
+    """`low`, `high` and `p` are NaN when there are too few runs or patients for an interval."""
 
     mean: float
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
+    p: float = math.nan
+    seeds_to_settle: int | None = None  # Of each model, if so many would probably give a verdict.
 
     @property
     def verdict(self) -> Verdict:
@@ -32,24 +34,71 @@ class Difference:
         return "better" if self.low > 0 else "worse" if self.high < 0 else "undecided"
 
 
-def paired_difference(differences: pd.Series, patients: pd.Series, *, comparisons: int = 1) -> Difference:
-    """The mean over cases, with a bootstrap interval that holds 95% across all `comparisons` (Bonferroni)."""
-    totals, counts = differences.groupby(patients).agg(["sum", "size"]).to_numpy().T
-    n, tail = len(totals), ALPHA / comparisons / 2
-    if 0.5**n > tail:  # Even if every patient went one way, that would be likelier than this by chance.
-        return Difference(float(differences.mean()), math.nan, math.nan)
-    # Plain percentiles are too narrow in small samples. This widens them as Student's t widens a normal interval.
-    tail = stats.norm.cdf(stats.t.ppf(tail, n - 1) * math.sqrt(n / (n - 1)))
-    random = np.random.default_rng(0)
-    draws = (random.integers(n, size=(_AT_ONCE, n)) for _ in range(RESAMPLES // _AT_ONCE))
-    means = np.concatenate([totals[draw].sum(axis=1) / counts[draw].sum(axis=1) for draw in draws])
-    return Difference(float(differences.mean()), *np.quantile(means, [tail, 1 - tail]).tolist())
+@dataclass(frozen=True)
+class _Variance:
+    """Of a mean, with the degrees of freedom of its estimate."""
+
+    value: float
+    freedom: float
+
+    def __add__(self, other: "_Variance") -> "_Variance":
+        """Welch and Satterthwaite's approximation."""
+        total, spread = self.value + other.value, self.value**2 / self.freedom + other.value**2 / other.freedom
+        return _Variance(total, total**2 / spread if spread else self.freedom + other.freedom)
+
+    def around(self, mean: float, *, comparisons: int = 1) -> Difference:
+        error = math.sqrt(self.value)
+        reach = float(stats.t.ppf(1 - ALPHA / comparisons / 2, self.freedom)) * error
+        p = 2 * float(stats.t.sf(abs(mean) / error, self.freedom)) if error else float(not mean)
+        return Difference(mean, mean - reach, mean + reach, p)
 
 
-def wilcoxon(differences: pd.Series, patients: pd.Series) -> float:
-    """The two-sided p-value of the signed-rank test on each patient's mean difference."""
-    per_patient = differences.groupby(patients).mean()
-    return float(stats.wilcoxon(per_patient).pvalue) if per_patient.any() else 1.0
+def paired_difference(ours: Scores, theirs: Scores, cases: pd.DataFrame, *, comparisons: int = 1) -> Difference:
+    """The mean over cases, with an interval that holds 95% across all `comparisons` (Bonferroni).
+
+    `cases` has the `fold` and the `patient` of each. With one seed it is a t-interval on the folds' means. With more,
+    the variances between each fold's seeds and between the patients are added, which has more degrees of freedom.
+    """
+    models = [pd.DataFrame(each) for each in (ours, theirs)]
+    gain = models[0].mean(axis=1) - models[1].mean(axis=1)
+    folds, patients = (cases[column][gain.index] for column in ("fold", "patient"))
+    mean, seeds, count = float(gain.mean()), min(len(each.columns) for each in models), folds.nunique()
+    # Below some number of patients, even a unanimous result would be likelier than the level by chance.
+    if count * seeds < 2 or 0.5 ** patients.nunique() > ALPHA / comparisons / 2:
+        return Difference(mean)
+    of_patients = _between(gain, patients)
+    total = between_folds = _between(gain, folds) if count > 1 else _Variance(0, 1)
+    if seeds > 1:
+        parts = _between_seeds(models[0], folds) + _between_seeds(models[1], folds) + of_patients
+        total = _Variance(max(parts.value, between_folds.value), parts.freedom)
+    found = total.around(mean, comparisons=comparisons)
+    if seeds > 1:
+        of_one_seed, lasting = (total.value - of_patients.value) * seeds, of_patients
+    else:  # Half of the patients' variance is taken to be noise of the runs, which one seed cannot show.
+        of_one_seed, lasting = total.value, replace(of_patients, value=of_patients.value / 2)
+    for more in range(seeds + 1, MOST_SEEDS + 1) if found.verdict == "undecided" else ():
+        expected = _Variance(of_one_seed / more, 2 * count * (more - 1)) + lasting
+        if expected.around(mean, comparisons=comparisons).verdict != "undecided":
+            return replace(found, seeds_to_settle=more)
+    return found
+
+
+def mean_interval(values: pd.Series, units: pd.Series, *, comparisons: int = 1) -> Difference:
+    """A t-interval for the mean of `values`, of which only different `units` are independent."""
+    if units.nunique() < 2:
+        return Difference(float(values.mean()))
+    return _between(values, units).around(float(values.mean()), comparisons=comparisons)
+
+
+def _between(values: pd.Series, groups: pd.Series) -> _Variance:
+    """The cluster-robust variance of the mean. For groups of one size it is that of their means' mean."""
+    residuals = (values - values.mean()).groupby(groups).sum() / len(values)
+    return _Variance(float((residuals**2).sum()) * len(residuals) / (len(residuals) - 1), len(residuals) - 1)
+
+
+def _between_seeds(scores: pd.DataFrame, folds: pd.Series) -> _Variance:
+    shares = scores.groupby(folds).sum() / len(scores)  # What each run adds to the mean.
+    return _Variance(float(shares.var(axis=1).sum()) / len(shares.columns), shares.size - len(shares))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -71,7 +71,7 @@ def render_report(
 ) -> dict[str, bytes]:
     """The content of each file, by its path within the report's folder."""
     if (scores := subsets.gather_subsets(comparison)) is not None:
-        extras = [*extras, Extra("subsets.csv", scores, subsets.tables(scores, comparison.cases["patient"]))]
+        extras = [*extras, Extra("subsets.csv", scores, subsets.tables(scores, comparison.cases))]
     report = _build(comparison, [table for extra in extras for table in extra.tables], record or {})
     rows: dict[str, pd.DataFrame] = {"cases.csv": comparison.runs, **{extra.file: extra.rows for extra in extras}}
     pictures, templates = [each for each in (*report.sections, report.scans) if isinstance(each, Picture)], _templates()
@@ -91,6 +91,7 @@ def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str,
             *extras,
             few_labels.table(comparison),
             few_labels.curve(comparison),
+            figures.dice_against_time(comparison),
             tables.differences(comparison),
             figures.paired_differences(comparison),
             tables.dice(comparison),

@@ -77,11 +77,25 @@ class Comparison:
         baseline, *others = self.names
         return {name: self.by_case(name, "dice") - self.by_case(baseline, "dice") for name in others}
 
+    def training_hours(self, name: str) -> float:
+        """Of one fold, on average. NaN without logs."""
+        return self.histories[name].groupby("fold")["hours"].max().mean()
+
+    def by_seed(self, name: str, regions: Sequence[str]) -> pd.DataFrame:
+        """Each case's mean Dice over these regions, with a column for each seed."""
+        own = self.runs[(self.runs["model"] == name) & self.runs["region"].isin(regions)]
+        seeds = own["seed"].fillna(-1) if "seed" in own else pd.Series(0, own.index)
+        return own.groupby(["case", seeds])["dice"].mean().unstack()
+
+    def difference(self, name: str, other: str, *, comparisons: int, region: str | None = None) -> Difference:
+        ours, theirs = (self.by_seed(each, [region] if region else self.averaged) for each in (name, other))
+        return paired_difference(ours, theirs, self.cases, comparisons=comparisons)
+
     @cached_property
     def differences(self) -> dict[str, list[Difference]]:
-        """For each region, and last for their mean."""
-        interval = partial(paired_difference, patients=self.cases["patient"], comparisons=len(self.gains))
-        return {name: [interval(column) for _, column in gains.items()] for name, gains in self.gains.items()}
+        """From the baseline: for each region, and last for their mean."""
+        against = partial(self.difference, other=self.names[0], comparisons=len(self.gains))
+        return {name: [against(name, region=region) for region in (*self.regions, None)] for name in self.gains}
 
 
 def gather(

@@ -93,20 +93,22 @@ def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
                 [str(label), "No score: every patient was seen in training", *counts, *[""] * (len(REGIONS) + 2)]
             )
             continue
-        dice = {
-            name: each.pivot_table("dice", "case", "region")[list(REGIONS)].assign(**{MEAN: lambda t: t.mean(axis=1)})
-            for name, each in scores[scores["set"] == label].groupby("model", sort=False)
-        }
-        baseline = next(iter(dice.values()))
-        for name, table in dice.items():
-            gain, patients = table[MEAN] - baseline[MEAN], own["patient"][table.index]
-            gap = "" if table is baseline else points(paired_difference(gain, patients, comparisons=len(dice) - 1))
-            rows.append([str(label), str(name), *counts, *fixed(table.mean()), gap])
+        tumour = scores[(scores["set"] == label) & scores["region"].isin(REGIONS)]
+        models = dict(list(tumour.groupby("model", sort=False)))
+        by_seed = {name: each.pivot_table("dice", "case", "folder") for name, each in models.items()}
+        baseline, ensembles = next(iter(models)), own.assign(fold=0)  # A seed's folds are one ensemble.
+        for name, each in models.items():
+            dice = each.groupby("region")["dice"].mean()[list(REGIONS)]
+            found = name != baseline and paired_difference(
+                by_seed[name], by_seed[baseline], ensembles, comparisons=len(models) - 1
+            )
+            rows.append([str(label), str(name), *counts, *fixed([*dice, dice.mean()]), points(found) if found else ""])
     return Table(
         "Test sets",
         "Dice in WT, TC and ET, and their mean, of each model's ensemble of the folds above, "
         "tiled and without post-processing. Cases of a patient in "
-        "the cross-validation are left out. test.csv has every measure.",
+        "the cross-validation are left out. An interval needs at least two seeds of both models. "
+        "test.csv has every measure.",
         ["Edition", "Model", "Cases", "Left out", *REGIONS, MEAN, "Against the baseline"],
         rows,
         text_columns=2,
@@ -128,5 +130,4 @@ def _by_trainer(comparison: Comparison, trainers: Sequence[str]) -> dict[str, st
 def against(comparison: Comparison, name: str, other: str, *, among: int) -> str:
     if name == other:
         return ""
-    gain = comparison.by_case(name, "dice")[MEAN] - comparison.by_case(other, "dice")[MEAN]
-    return points(paired_difference(gain, comparison.cases["patient"], comparisons=among - 1))
+    return points(comparison.difference(name, other, comparisons=among - 1))

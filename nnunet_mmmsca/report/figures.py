@@ -12,6 +12,26 @@ from nnunet_mmmsca.report.drawing import Picture, add_legend, colours, panels
 _DECADES = [0, 1, 10, 100, 1000]
 
 
+def dice_against_time(comparison: Comparison) -> Picture | None:
+    minutes = {name: 60 * hours for name in comparison.names if (hours := comparison.training_hours(name)) > 0}
+    if len(minutes) < 2:
+        return None
+    figure, (panel,) = panels([""], height=3)
+    colour = colours(comparison.names)
+    for name, taken in minutes.items():
+        scores = comparison.by_seed(name, comparison.averaged)
+        runs = scores.groupby(comparison.cases["fold"]).mean().to_numpy().ravel()
+        panel.plot([taken] * len(runs), runs, ".", color=colour[name], alpha=0.4)
+        panel.plot(taken, scores.mean(axis=None), "D", color=colour[name], markersize=7)
+    panel.set(xlabel="Minutes of training a fold", ylabel="Mean Dice", xlim=(0, 1.1 * max(minutes.values())))
+    add_legend(figure, {name: colour[name] for name in minutes})
+    caption = (
+        "A diamond is a model's mean, and a dot one run's. Times are the sums of the logged epochs, without the final "
+        "validation, and can be compared only if the runs had the same hardware to themselves."
+    )
+    return Picture.of(figure, "dice_against_time", "Dice against training time", caption)
+
+
 def paired_differences(comparison: Comparison) -> Picture | None:
     if not comparison.gains:
         return None

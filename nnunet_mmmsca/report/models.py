@@ -80,6 +80,11 @@ class Model:
         """What the folds really had. Other people's trainers ignore the share in the plans."""
         return float(next((each.get("_label_fraction", 1) for each in self.records(list(self.folds))), 1))
 
+    @cached_property
+    def share_of_steps(self) -> float:
+        """Less than 1 if its trainer is meant to need only that much of a schedule."""
+        return float(next((each.get("share_of_steps", 1) for each in self.records(list(self.folds))), 1))
+
     def sibling(self, name: str) -> list[Path]:
         """Where the dataset's folder in `nnUNet_raw` or `nnUNet_preprocessed` may be: beside the results, or as set."""
         roots = [self.folder.parent.parent.parent / name, os.environ.get(name)]

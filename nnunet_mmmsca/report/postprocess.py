@@ -13,7 +13,7 @@ from nnunet_mmmsca.report.models import read_models, shared_folds
 from nnunet_mmmsca.report.references import describe_cases, find_references, require_same_references
 from nnunet_mmmsca.report.summary import points
 from nnunet_mmmsca.scoring.pairs import reference_voxels
-from nnunet_mmmsca.scoring.thresholds import Trials
+from nnunet_mmmsca.scoring.thresholds import MEASURES, Trials
 
 
 def learn_thresholds(folder: Path, *, reference: Path | None = None) -> str:
@@ -37,7 +37,8 @@ def learn_thresholds(folder: Path, *, reference: Path | None = None) -> str:
     thresholds.store(model.folder)
     lines = [f"Stored: {thresholds} ({reason})."]
     if len(folds) > 1:
-        for measure, gain in (trials.cross_validated(fold_of) - trials.unprocessed()).items():
-            difference = paired_difference(gain, cases["patient"])
+        after, before = trials.cross_validated(fold_of), trials.unprocessed()
+        for measure in MEASURES:
+            difference = paired_difference(after[measure], before[measure], cases)
             lines.append(f"{measure}, with thresholds from the other folds: {points(difference, ' points')}.")
     return "\n".join(lines)

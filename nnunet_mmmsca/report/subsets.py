@@ -24,21 +24,21 @@ def gather_subsets(comparison: Comparison) -> pd.DataFrame | None:
     return table.groupby(["model", *_COLUMNS[:-1]], sort=False, as_index=False).mean() if rows else None
 
 
-def tables(scores: pd.DataFrame, patients: pd.Series) -> list[Table]:
+def tables(scores: pd.DataFrame, cases: pd.DataFrame) -> list[Table]:
     dice = {
         str(name): own.pivot_table("dice", ["sequences", "case"], "region")[list(REGIONS)]
         for name, own in scores.groupby("model", sort=False)
     }
-    return [_summary(dice, patients), _by_subset(dice)]
+    return [_summary(dice, cases), _by_subset(dice)]
 
 
-def _summary(dice: dict[str, pd.DataFrame], patients: pd.Series) -> Table:
+def _summary(dice: dict[str, pd.DataFrame], cases: pd.DataFrame) -> Table:
     by_case = {name: table.groupby("case").mean().mean(axis=1) for name, table in dice.items()}
     baseline, rows = next(iter(dice)), []
     for name, table in dice.items():
         mean, whole = by_case[name].mean(), table.loc[_WHOLE].mean(axis=None)
-        gain = by_case[name] - by_case[baseline]
-        against = "" if name == baseline else points(paired_difference(gain, patients, comparisons=len(dice) - 1))
+        pair = by_case[name], by_case[baseline]
+        against = "" if name == baseline else points(paired_difference(*pair, cases, comparisons=len(dice) - 1))
         share = f"{mean / whole:.1%}" if whole else ""
         rows.append([name, *fixed([*table.mean(), mean, whole]), share, against])
     return Table(

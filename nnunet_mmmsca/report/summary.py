@@ -8,9 +8,10 @@ from nnunet_mmmsca.brats.editions import ABSENT_KEY, UNPREPARED_KEY
 from nnunet_mmmsca.brats.patients import find_leaks
 from nnunet_mmmsca.brats.records import read_conversion
 from nnunet_mmmsca.errors import listed
-from nnunet_mmmsca.evaluation.paired import Difference
+from nnunet_mmmsca.evaluation.paired import MOST_SEEDS, Difference
 from nnunet_mmmsca.files import read_json
 from nnunet_mmmsca.report.comparison import Comparison
+from nnunet_mmmsca.report.models import Model
 from nnunet_mmmsca.report.references import raw_dataset, recorded_patients
 from nnunet_mmmsca.training.schedule import Schedule
 from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
@@ -31,32 +32,39 @@ class Verdict:
 
 
 def verdicts(comparison: Comparison) -> list[Verdict]:
-    result = []
+    result, baseline = [], comparison.names[0]
     for name, (*_, difference) in comparison.differences.items():
         evidence = f"The difference in mean Dice ({', '.join(comparison.averaged)}) is {points(difference, ' points')}."
-        if math.isnan(difference.low):
+        headline = _HEADLINES[difference.verdict].format(model=name, baseline=baseline)
+        if len(comparison.folds) * min(len(comparison.repeats[each]) for each in (name, baseline)) == 1:
+            scored = "higher than" if difference.mean > 0 else "lower than" if difference.mean < 0 else "the same as"
+            headline = f"This run of {name} scored {scored} {baseline}'s."
+            evidence += (
+                " One run is no verdict on a method, because two runs of one model differ too. Add folds or seeds."
+            )
+        elif math.isnan(difference.low):
             evidence += " There are too few patients for an interval."
         elif difference.verdict == "undecided":
-            evidence += " The interval allows a tie, and also a gap of more than half a point."
-        headline = _HEADLINES[difference.verdict].format(model=name, baseline=comparison.names[0])
+            evidence += f" The interval allows a tie, and also a gap of more than half a point. {_outlook(difference)}"
         result.append(Verdict(difference.verdict, headline, evidence))
     return result
+
+
+def _outlook(difference: Difference) -> str:
+    if difference.seeds_to_settle:
+        return f"If this difference holds, about {difference.seeds_to_settle} seeds of each would probably settle it."
+    return f"Even {MOST_SEEDS} seeds of each would probably not settle it on these patients."
 
 
 def method(comparison: Comparison) -> str:
     if not (count := len(comparison.gains)):
         return ""
     widened = f", widened to {100 - 5 / count:.3g}% because {count} models are compared with the baseline" * (count > 1)
-    seeds = (
-        "Scores are means over the seeds, whose own spread it leaves out. Curves and pictures are the first seed's."
-        if "seed" in comparison.runs
-        else "With one run per fold, the variance between seeds is not measured."
-    )
-    interval = (
-        f" In brackets is the paired 95% bootstrap interval over patients{widened}; it alone decides the verdict."
-    )
+    units = "the folds, seeds and patients" if "seed" in comparison.runs else "the folds, each of which is one run"
+    interval = f" In brackets is the paired 95% t-interval over {units}{widened}; it alone decides the verdict."
+    seeds = " Scores are means over the seeds. Curves and pictures are the first seed's." * ("seed" in comparison.runs)
     shown = not all(math.isnan(found[-1].low) for found in comparison.differences.values())
-    return f"A point is 0.01 Dice.{interval * shown} {seeds}"
+    return f"A point is 0.01 Dice.{interval * shown}{seeds}"
 
 
 def scope(comparison: Comparison) -> str:
@@ -65,10 +73,15 @@ def scope(comparison: Comparison) -> str:
     scans = f"{len(cases)} scans of " if len(cases) > patients else ""
     has_stock = any(name.startswith("StockTrainer") for name in comparison.names)
     stock = " StockTrainer is nnU-Net's own network and training." * has_stock
+    shorter = "".join(
+        f" By design, {model.name} trains for {model.share_of_steps:.0%} of the schedule's steps."
+        for model in comparison.models
+        if model.share_of_steps < 1
+    )
     return (
         f"{scans}{patients} {'phantoms' if baseline.dataset.get('synthetic') else 'patients'} at "
         f"{sizes(baseline.plans['original_median_spacing_after_transp'])} mm, in {_folds(comparison.folds)}. "
-        f"Each was segmented by the one fold that did not train on it.{stock}"
+        f"Each was segmented by the one fold that did not train on it.{stock}{shorter}"
     )
 
 
@@ -96,7 +109,8 @@ def cautions(comparison: Comparison) -> list[str]:
         reason = f" Unfinished: {', '.join(unfinished)}." if 0 < len(unfinished) < len(models) else ""
         result.append(f"This cross-validation is incomplete: it leaves out {_folds(missing)}.{reason}")
     steps = sorted({schedule.steps for model in models for schedule in model.schedules(folds)})
-    if steps and steps[-1] > 1.01 * steps[0]:  # Regrouping the steps into fewer epochs may round.
+    given = sorted({each.steps / model.share_of_steps for model in models for each in model.schedules(folds)})
+    if given and given[-1] > 1.01 * given[0] + max(_rounding(model, folds) for model in models):
         result.append(f"The schedules are unequal, from {steps[0]:,} to {steps[-1]:,} training steps.")
     for model in models:
         ran, planned = comparison.histories[model.name].groupby("fold")["epoch"].max(), model.schedules(folds)
@@ -113,6 +127,12 @@ def cautions(comparison: Comparison) -> list[str]:
             "Fully trained models may rank differently."
         )
     return result
+
+
+def _rounding(model: Model, folds: Sequence[int]) -> float:
+    """The steps of the schedule that a shorter one may lose, by giving each of its epochs a whole number."""
+    epochs = max((schedule.num_epochs for schedule in model.schedules(folds)), default=0)
+    return epochs / model.share_of_steps if model.share_of_steps < 1 else 0
 
 
 def points(difference: Difference, unit: str = "") -> str:

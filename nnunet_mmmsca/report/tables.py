@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import pandas as pd
 
-from nnunet_mmmsca.evaluation.paired import holm, mean_ranks, paired_difference, wilcoxon
+from nnunet_mmmsca.evaluation.paired import holm, mean_ranks, paired_difference
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
 from nnunet_mmmsca.report.models import Model
 from nnunet_mmmsca.report.summary import points, signed, sizes
@@ -24,17 +23,18 @@ class Table:
 
 
 def differences(comparison: Comparison) -> Table:
-    patients = comparison.cases["patient"]
-    tested = [(name, region) for name in comparison.gains for region in comparison.regions]
-    adjusted = dict(zip(tested, holm([wilcoxon(comparison.gains[n][r], patients) for n, r in tested]), strict=True))
+    found = {
+        (name, region): difference
+        for name, differences in comparison.differences.items()
+        for region, difference in zip(comparison.regions, differences, strict=False)
+    }
+    adjusted = holm([difference.p for difference in found.values()])
     rows = [
-        [name, region, points(difference), _p_value(adjusted[name, region])]
-        for name, found in comparison.differences.items()
-        for region, difference in zip(comparison.regions, found, strict=False)
+        [*key, points(difference), _p_value(p)] for (key, difference), p in zip(found.items(), adjusted, strict=True)
     ]
     return Table(
         f"Difference from {comparison.names[0]} by region",
-        "The p-values are of Wilcoxon's signed-rank test over patients, Holm-corrected across this table. The "
+        "The p-values are of the t-test that goes with each interval, Holm-corrected across this table. The "
         "intervals are not corrected across regions, so one may exclude 0 beside a large p.",
         ["Model", "Region", "Dice points (interval)", "p"],
         rows,
@@ -82,14 +82,20 @@ def lesions(comparison: Comparison) -> Table:
 def postprocessing(comparison: Comparison) -> Table:
     """With one fold there is no other to choose the thresholds on, and no row."""
     trials, cases = comparison.trials if len(comparison.folds) > 1 else {}, comparison.cases
-    raw = {name: _mean([one.unprocessed() for one in each]) for name, each in trials.items()}
-    after = {name: _mean([one.cross_validated(cases["fold"]) for one in each]) for name, each in trials.items()}
-    interval = partial(paired_difference, patients=cases["patient"])
+    raw = {name: [one.unprocessed() for one in each] for name, each in trials.items()}
+    cleaned = {name: [one.cross_validated(cases["fold"]) for one in each] for name, each in trials.items()}
     rows = []
     for measure, name in itertools.product(MEASURES, trials):
-        before, own, baseline = raw[name][measure], after[name][measure], after[comparison.names[0]][measure]
-        against = points(interval(own - baseline, comparisons=len(trials) - 1)) if name in comparison.gains else ""
-        rows.append([measure, name, *fixed([before.mean(), own.mean()]), points(interval(own - before)), against])
+        before, after, baseline = (
+            pd.concat([seed[measure] for seed in seeds], axis=1, ignore_index=True)
+            for seeds in (raw[name], cleaned[name], cleaned[comparison.names[0]])
+        )
+        gain = paired_difference(after - before, 0 * before, cases)  # Both come from the same runs.
+        others = len(trials) - 1
+        against = (
+            points(paired_difference(after, baseline, cases, comparisons=others)) if name in comparison.gains else ""
+        )
+        rows.append([measure, name, *fixed([before.mean(axis=None), after.mean(axis=None)]), points(gain), against])
     return Table(
         "With post-processing",
         "Means over WT, TC and ET after small or uncertain pieces are removed and a tiny enhancing region is "
@@ -151,12 +157,12 @@ def by_group(comparison: Comparison, column: str) -> Table:
 def costs(comparison: Comparison) -> Table:
     rows = []
     for model in _trained(comparison):
-        size, history = comparison.sizes[model.name], comparison.histories[model.name]
+        size = comparison.sizes[model.name]
         hardware = {
             record.get("gpu_name") or record.get("device", "").upper() for record in model.records(comparison.folds)
         }
         counts = [f"{size[0] / 1e6:.2f}", f"{size[1] / 1e9:,.1f}"] if size else ["", ""]
-        hours = _number(history.groupby("fold")["hours"].max().mean(), 3)
+        hours = _number(comparison.training_hours(model.name), 3)
         rows.append([model.name, ", ".join(sorted(hardware)), *counts, hours])
     return Table(
         "Size and cost",
@@ -201,10 +207,6 @@ def per_case(comparison: Comparison) -> Table:
     )
 
 
-def _mean(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    return sum(tables[1:], tables[0]) / len(tables)
-
-
 def _trained(comparison: Comparison) -> list[Model]:
     return [model for model in comparison.models if not model.is_ensemble]
 
@@ -223,4 +225,4 @@ def fixed(values: Iterable[float], digits: int = 3) -> list[str]:
 
 
 def _p_value(p: float) -> str:
-    return "< 0.001" if p < 0.001 else f"{p:.3f}"
+    return "< 0.001" if p < 0.001 else _number(p, 3)

@@ -17,7 +17,7 @@ from nnunet_mmmsca.brats.volumes import bounding_box
 from nnunet_mmmsca.cache import Cache
 from nnunet_mmmsca.evaluation.lesions import lesion_dice
 from nnunet_mmmsca.evaluation.overlap import overlap_scores, region_mask
-from nnunet_mmmsca.evaluation.paired import paired_difference
+from nnunet_mmmsca.evaluation.paired import mean_interval
 from nnunet_mmmsca.files import read_whole_json
 from nnunet_mmmsca.inference.postprocessing import CONFIDENT, Pieces, Thresholds, relabel_enhancing
 from nnunet_mmmsca.parallel import map_cases
@@ -68,7 +68,7 @@ class Trials:
         if folds.nunique() == 1:
             folds = pd.Series(pd.factorize(patients)[0] % FOLDS, self.cases)
         gain = (self.cross_validated(folds) - self.unprocessed()).mean(axis=1)
-        if not paired_difference(gain, patients).low > 0:
+        if not mean_interval(gain, patients).low > 0:
             return Thresholds(), f"{count} patients show no gain from thresholds that the others choose"
         return CANDIDATES[_best(self.scores)], f"learnt from {count} patients"
 
