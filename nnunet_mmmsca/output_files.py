@@ -55,6 +55,12 @@ class OutputFiles:
             (self._folder / name).parent.mkdir(exist_ok=True)
             write_bytes(self._folder / name, content, shared=True)
 
+    def remove(self, name: str) -> None:
+        """Or move it to `replaced/`, if it is not as we wrote it."""
+        self._digests.setdefault(name, "")
+        self.write({})
+        self._record.unlink()
+
     def _is_someone_elses(self, name: str) -> bool:
         file = self._folder / name
         if self._move_others or name in self._digests or not file.exists() or not file.stat().st_size:

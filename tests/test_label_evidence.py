@@ -48,12 +48,12 @@ def evaluate(mmsca, tmp_path):
 
 @pytest.mark.parametrize("dataset", [{"labels": quoted(CLASSES)}, NNUNET | {"labels": quoted(REGION_LABELS)}])
 def test_values_in_quotes_are_numbers(evaluate, tmp_path, dataset):
-    save(tmp_path / "labelsTr" / f"{NEW}.nii.gz", mask())
+    save(tmp_path / "raw/labelsTr" / f"{NEW}.nii.gz", mask())
     save(tmp_path / "empty" / f"{NEW}.nii.gz", 0 * mask())
-    describe(tmp_path, dataset)
+    describe(tmp_path / "raw", dataset)
     describe(tmp_path / "empty", dataset)
-    assert set(evaluate(tmp_path / "labelsTr").values()) == {1}
-    assert set(evaluate(tmp_path / "empty", reference="labelsTr").values()) == {0}
+    assert set(evaluate(tmp_path / "raw/labelsTr").values()) == {1}
+    assert set(evaluate(tmp_path / "empty", reference="raw/labelsTr").values()) == {0}
 
 
 def rearranged(model, labels, outputs=(0, 1, 2), order=(1, 2, 3)):
@@ -170,3 +170,24 @@ def test_models_of_different_datasets_are_compared_only_on_request(mmsca, tmp_pa
     for model, count in ((regions, 369), (more, 1251)):
         edit(model / "dataset.json", lambda dataset, count=count: dataset.update(numTraining=count))
     assert "of 1251 cases" in mmsca("compare", regions, more, "-o", tmp_path / "report", fails=True)
+
+
+@pytest.mark.parametrize("folder", ["submission", f"train/{NEW}"])
+def test_a_dataset_json_further_off_casts_doubt_on_a_name(evaluate, tmp_path, folder):
+    save(tmp_path / "own" / folder / f"{NEW}-seg.nii.gz", mask())
+    describe(tmp_path / "own", NNUNET)
+    assert "disagrees" in evaluate(tmp_path / "own", fails=True)
+
+
+def test_channels_follow_a_dataset_json_above_the_cases_or_are_refused_if_it_is_unclear(predict, case, tmp_path):
+    scans = as_nnunet(case, tmp_path / "task/imagesTs" / CASE, SUFFIXES[::-1]).parent
+    describe(scans.parent, {"channel_names": dict(enumerate(f"MRI_{name}" for name in SUFFIXES[::-1]))})
+    assert "calls its channels MRI_flair" in predict(scans, fails=True)
+    describe(scans.parent, {"channel_names": dict(enumerate(SUFFIXES[::-1]))})
+    assert np.array_equal(*(voxels(predict(each, to=each.name) / f"{CASE}.nii.gz") for each in (scans, case)))
+
+
+@pytest.mark.parametrize("content", [[{"image": "a"}], {"modality": "MRI"}])
+def test_another_tools_dataset_json_is_no_evidence(convert, case, content):
+    describe(case.parent, content)
+    assert (convert(case.parent) / f"labelsTr/{CASE}.nii.gz").exists()

@@ -100,7 +100,7 @@ def test_no_file_and_a_blank_file_give_one_mask_which_records_what_was_absent(pr
         file_of(case, suffix).unlink()
     for _ in range(2):  # The second time, the table is made from the mask's header.
         table = pd.read_csv(predict(case, to="whole") / "volumes.csv")
-        assert list(table.iloc[0, -2:]) == ["T1 T1ce", "ET"]
+        assert list(table.loc[0, ["absent", "unreliable"]]) == ["T1 T1ce", "ET"]
     assert np.array_equal(*(voxels(out / f"{CASE}.nii.gz") for out in (whole, blank)))
     assert voxels(blank / f"{CASE}.nii.gz").any()
 

@@ -1,6 +1,8 @@
 """A patient's visits stay together, however they are named, and two patients are never merged."""
 
+import itertools
 import json
+from contextlib import suppress
 
 import pytest
 from downloads import SUFFIXES, write_as
@@ -8,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from results_folders import write_model
 
-from nnunet_mmmsca.brats.cases import find_labelled
+from nnunet_mmmsca.brats.cases import find_labelled, find_scans
+from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.names import patient_of
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.patients import PatientIndex
@@ -154,3 +157,60 @@ def test_a_report_counts_patients_and_finds_leaks_by_the_same_names(mmsca, tmp_p
     mmsca("compare", model, "-o", tmp_path / "report")
     text = (tmp_path / "report/report.md").read_text()
     assert "3 scans of 2 patients" in text and "The folds leak patients" in text
+
+
+def found_in(root, patterns, suffixes=SUFFIXES):
+    """Only the names matter. Each pattern is a visit of three patients."""
+    for number, (pattern, patient) in enumerate(itertools.product(patterns, (1, 2, 3))):
+        for suffix in suffixes:
+            path = root / (pattern.format(suffix, p=patient, name=("", "Smith", "Jones", "Li")[patient]) + ".nii.gz")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{number} {suffix}")
+    found = find_scans([read_source(root)], channels=CHANNELS, numbering=None)
+    assert not found.problems
+    return {case.name: case for case in found.cases}
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("P{p}_baseline_{}", "P{p}_recurrence_{}"),
+        ("{name}/2019-01-01/{}", "{name}/2020-02-02/{}"),
+        ("P{p}_01-02-2019_{}", "P{p}_03-04-2020_{}"),
+        ("P{p}_a_brain_{}", "P{p}_b_brain_{}"),
+        ("P{p}v1_{}", "P{p}v2_{}"),
+        ("P{p}_{}", "P{p}_2_{}"),
+        ("P{p}/MR10{p}/NIFTI/MR10{p}_{}", "P{p}/MR20{p}/NIFTI/MR20{p}_{}"),
+        ("2019/P{p}/{}", "2020/P{p}/{}"),
+        ("pre_P{p}_{}", "post_P{p}_{}"),
+        ("P{p}/ses-1/anat/ses-1_{}", "P{p}/ses-2/anat/ses-2_{}"),
+        ("sub-0{p}_run-1_{}", "sub-0{p}_run-2_{}"),
+    ],
+)
+def test_visits_are_joined_or_asked_about_but_never_parted_in_silence(tmp_path, patterns):
+    cases = found_in(tmp_path, patterns)
+    joined = PatientIndex.of_cases(cases, {}, {}, similar_names="same-patient").patients
+    owners = [{int(cases[name].files[0].read_text().split()[0]) % 3 for name in names} for names in joined]
+    assert sorted(map(len, joined)) == [2, 2, 2] and all(len(each) == 1 for each in owners)
+    with suppress(MMSCAError):
+        assert PatientIndex.of_cases(cases, {}, {}, similar_names=None).patients == joined
+
+
+@pytest.mark.parametrize("pattern", ["P{p}/MRI/{}", "P{p}/brain_{}"])
+def test_a_case_without_a_name_of_its_own_gets_its_patients(tmp_path, pattern):
+    assert list(found_in(tmp_path, [pattern])) == ["P1", "P2", "P3"]
+
+
+@pytest.mark.parametrize(
+    ("plain", "contrast"),
+    [("T1w", "ce-gad_T1w"), ("ce-UNENHANCED_T1w", "ce-GADOLINIUM_T1w"), ("acq-pre_T1w", "acq-mpragegd_T1w")],
+)
+def test_bids_entities_tell_the_two_t1s_apart(tmp_path, plain, contrast):
+    suffixes = (plain, contrast, "T2w", "FLAIR", "desc-brain_T2w")
+    images = found_in(tmp_path, ["sub-0{p}/anat/sub-0{p}_{}"], suffixes)["sub-01"].images
+    assert [path.read_text().split()[1] for path in images.values()] == list(suffixes[:4])
+
+
+def test_a_row_without_its_record_number_is_linked_by_its_name(convert, tmp_path):
+    file = table(tmp_path, "case,MRN,PatientName", ["{},1.1,X", "{},,X", "{},1.01,Y"])
+    assert validated_together(convert(file, *LABELS)) == [["a", "b"], ["c"]]

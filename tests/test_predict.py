@@ -190,7 +190,7 @@ def test_patients_whose_files_have_the_same_names_do_not_replace_each_other(pred
         [
             part
             for name in SUFFIXES
-            for part in (f"--{name}", move(each / f"{each.name}_{name}.nii.gz", each / f"mri/{name}.nii.gz"))
+            for part in (f"--{name}", move(each / f"{each.name}_{name}.nii.gz", each / f"input/{name}.nii.gz"))
         ]
         for each in (case, write_phantom(case.parent, OTHER, seed=101))
     ]
@@ -198,7 +198,7 @@ def test_patients_whose_files_have_the_same_names_do_not_replace_each_other(pred
     (tmp_path / "out/volumes.csv").write_text("my own")
     predict(*flags[0])
     assert "--name" in predict(*flags[1], fails=True)
-    assert pd.read_csv(predict(*flags[1], "--name", "second") / "volumes.csv")["case"].tolist() == ["mri", "second"]
+    assert pd.read_csv(predict(*flags[1], "--name", "second") / "volumes.csv")["case"].tolist() == ["input", "second"]
     assert (tmp_path / "out/replaced/1/volumes.csv").read_text() == "my own"
 
 

@@ -37,6 +37,10 @@ def refused(check, *arguments, **options):
     return True
 
 
+def within_brain(image):
+    return BACKGROUNDS["z-scored by the brain"](image) * (image != 0)
+
+
 def causes(scan):
     return require_prepared(check_scan(scan, may_lack=False), allow=True)
 
@@ -64,11 +68,12 @@ def test_most_unprepared_scans_are_refused_and_no_background_is(cases):
             "a thin skull on all": each(partial(skull, bone=(2, 0.15), scalp=(2, 1.5))),
             "a thin bright rim on all": each(partial(skull, bone=(0, 0), scalp=(4, 1.5))),
             "a thin rim as bright as the brain": each(partial(skull, bone=(0, 0), scalp=(4, 1))),
+            "z-scored, then splines": each(lambda image: BACKGROUNDS["splines"](within_brain(image))),
         } | {name: each(change) for name, change in BACKGROUNDS.items() if number % 3 == 0}
         for name, changed in changes.items():
             caught[name].append(bool(causes(scan | {c: replace(scan[c], voxels=v) for c, v in changed.items()})))
     print("".join(f"\n{name}: {sum(each)} of {len(each)} refused" for name, each in caught.items()))
-    assert not any(any(caught[name]) for name in BACKGROUNDS)
+    assert not any(any(caught[name]) for name in (*BACKGROUNDS, "z-scored, then splines"))
     assert all(np.mean(each) > 0.9 for name, each in caught.items() if name.endswith(("moved", "FLAIR", "all")))
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import SimpleITK as sitk
-from helpers import snapshot, voxels
+from downloads import SUFFIXES
+from helpers import rewrite, snapshot, voxels
 from results_folders import mask, save, write_model
 
 from nnunet_mmmsca import Segmenter
@@ -90,6 +91,37 @@ def test_a_corrected_mask_stays_and_is_what_is_measured(predict, case, keeps_hea
     assert volumes(predict(case))["corrected"][CASE] == ""
 
 
+def test_a_corrected_mask_is_known_after_a_spreadsheet_and_an_editor_have_dropped_what_they_can(
+    predict, case, tmp_path
+):
+    def named_001(folder):
+        return [part for suffix in SUFFIXES for part in (f"--{suffix}", folder / f"{folder.name}_{suffix}.nii.gz")]
+
+    out = predict(*named_001(case), "--name", "001")
+    pd.read_csv(out / "volumes.csv").assign(grade=4).to_csv(out / "volumes.csv", index=False)
+    rewrite(out / "001.nii.gz", np.zeros_like)
+    predict(*named_001(case), "--name", "001")
+    assert volumes(out).loc[1, ["WT_ml", "corrected", "grade"]].tolist() == [0, "yes", 4]
+    other = write_phantom(case.parent, OTHER, seed=101)
+    assert "corrected mask of other scans" in predict(*named_001(other), "--name", "001", fails=True)
+
+
+def test_a_mask_that_was_only_saved_in_another_type_is_not_corrected(predict, case):
+    image = nibabel.load(file := predict(case) / f"{CASE}.nii.gz")
+    nibabel.save(nibabel.Nifti1Image(voxels(file), image.affine, image.header, dtype=np.int16), file)
+    assert volumes(predict(case))["corrected"][CASE] == ""
+
+
+def test_a_picture_that_is_not_as_we_drew_it_is_kept(predict, case, tmp_path):
+    (picture := tmp_path / f"out/overlays/{CASE}.png").parent.mkdir(parents=True)
+    picture.write_text("mine")
+    predict(case, "--overlay")
+    predict(case, "--overlay", "--tiles")
+    picture.write_text("annotated")
+    predict(case)
+    assert sorted(path.read_text() for path in picture.parent.rglob("*.png")) == ["annotated", "mine"]
+
+
 def test_someone_elses_mask_stays_in_its_place(predict, case, tmp_path):
     save(file := tmp_path / f"out/{CASE}.nii.gz", mask())
     write_phantom(case.parent, OTHER, seed=101)
@@ -107,7 +139,7 @@ def test_two_runs_may_share_a_folder(model, case, tmp_path):
                 lambda each: predict_all(each, [case.parent], tmp_path / "out", extras=["probabilities"]), segmenters
             )
         )
-    assert len(volumes(tmp_path / "out")) == len(list(tmp_path.glob("out/probabilities/*"))) == 4
+    assert len(volumes(tmp_path / "out")) == len(list(tmp_path.glob("out/probabilities/*.gz"))) == 4
 
 
 @pytest.mark.parametrize("ending", [".nrrd", ".mha"])

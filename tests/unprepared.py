@@ -31,6 +31,7 @@ def _spline(image):
 BACKGROUNDS = {
     "z-scored": lambda image: ((image - image.mean()) / image.std()).astype(np.float32),
     "z-scored by the brain": lambda image: ((image - image[image != 0].mean()) / image[image != 0].std()).astype("f4"),
+    "z-scored, then padded": lambda image: np.pad(BACKGROUNDS["z-scored"](image)[1:-1, 1:-1], [[1], [1], [0]]),
     "plus 1": lambda image: image.astype(np.int32) + 1,
     "NaN": lambda image: np.where(image == 0, np.nan, image).astype(np.float32),
     "faint noise": lambda image: (

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnunet_mmmsca.brats.volumes import Scan, Volume
 
-FAINT = 0.1  # Of the brain's typical intensity.
+FAINT, EDGE = 0.1, 0.35  # Of the brain's typical intensity. A blurred edge crosses the second where it was.
 MOST_FAINT_VOXELS = 0.05  # For each voxel of brain. A clean scan has some, where the brain only partly fills them.
 MOST_NAN_IN_BRAIN = 0.01
 SPECK_MM3 = 1000
@@ -34,13 +34,14 @@ def with_zero_background(scan: Scan) -> Scan:
     """A sequence whose background is zero already stays as it is."""
     scan = {channel: _without_offset(volume) for channel, volume in scan.items()}
     samples = [volume.voxels[_SAMPLE] for volume in scan.values()]
-    limits = [FAINT * _typical_intensity(sample) for sample in samples]
-    bright = _bright(samples, limits)
-    if not any(_has_halo(sample, bright) for sample in samples):
+    levels = [_typical_intensity(sample) for sample in samples]
+    bright = _brighter(samples, [FAINT * level for level in levels])
+    haloed = [_has_halo(sample, bright) for sample in samples]
+    if not any(haloed):
         return scan
-    speck = SPECK_MM3 / math.prod(next(iter(scan.values())).spacing)
-    bright = _bright([volume.voxels for volume in scan.values()], limits)
-    brain = _filled(cc3d.dust(bright, max(1, round(speck)), connectivity=6))
+    limits = [EDGE * level if halo else 0 for level, halo in zip(levels, haloed, strict=True)]
+    speck = max(1, round(SPECK_MM3 / math.prod(next(iter(scan.values())).spacing)))
+    brain = _filled(cc3d.dust(_brighter([volume.voxels for volume in scan.values()], limits), speck, connectivity=6))
     return {
         channel: _with(volume, volume.voxels * brain) if brain.any() and _has_halo(volume.voxels, brain) else volume
         for channel, volume in scan.items()
@@ -48,10 +49,15 @@ def with_zero_background(scan: Scan) -> Scan:
 
 
 def _without_offset(volume: Volume) -> Volume:
-    """No brain reaches the corners of its volume."""
+    """No brain reaches the corners of its volume. Zeros there may be padding around another constant."""
     corners = np.sort(volume.voxels[np.ix_(*[[0, -1]] * 3)], axis=None)
-    offset = corners[len(corners) // 2]
-    return _with(volume, np.subtract(volume.voxels, offset, dtype=np.float32)) if offset else volume
+    if offset := corners[len(corners) // 2]:
+        return _with(volume, np.subtract(volume.voxels, offset, dtype=np.float32))
+    sample = volume.voxels[_SAMPLE]
+    values, counts = np.unique(sample[sample != 0], return_counts=True)
+    if counts.max(initial=0) <= counts.sum() / 2 or len(values) < 2:
+        return volume
+    return _with(volume, np.subtract(volume.voxels, values[counts.argmax()], dtype=np.float32) * (volume.voxels != 0))
 
 
 def _typical_intensity(voxels: np.ndarray) -> float:
@@ -60,7 +66,7 @@ def _typical_intensity(voxels: np.ndarray) -> float:
     return float((magnitudes**2).sum() / magnitudes.sum()) if magnitudes.size else 0
 
 
-def _bright(images: Iterable[np.ndarray], limits: Iterable[float]) -> np.ndarray:
+def _brighter(images: Iterable[np.ndarray], limits: Iterable[float]) -> np.ndarray:
     return np.logical_or.reduce([np.abs(image) > limit for image, limit in zip(images, limits, strict=True)])
 
 

@@ -21,7 +21,7 @@ from nnunet_mmmsca.brats.editions import (
 )
 from nnunet_mmmsca.brats.labelling import LabelConflictError, LabelResolver
 from nnunet_mmmsca.brats.layouts import Group, format_advice, merge, passed_over
-from nnunet_mmmsca.brats.names import MASK, STACK, classify, image_stem, is_case_name
+from nnunet_mmmsca.brats.names import MASK, STACK, as_bids, classify, image_stem, is_case_name
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.brats.schemes import Scheme, mapped_scheme
 from nnunet_mmmsca.brats.sources import Source
@@ -118,7 +118,7 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
 def case_of_files(images: Mapping[str, Path], name: str | None = None) -> Case:
     """Named after the first file, unless a `name` is given."""
     paths = {channel: path.absolute() for channel, path in images.items()}
-    names = {channel: classify(path, path.parent) for channel, path in paths.items()}
+    names = {channel: (found := classify(path, path.parent)) and as_bids(found) for channel, path in paths.items()}
     for channel, named in names.items():
         if named and named.role in (*CHANNELS, MASK) and named.role != channel:
             log.warning("%s is given as %s, but is named like %s.", named.path, channel, named.role)
@@ -203,10 +203,10 @@ def _images(
         raise MMSCAError(group.problem or f"{group.name} has no scan or mask in {group.folder}.")
     digits = sorted(role for role in group.files if role.isdecimal())
     if STACK in group.files:
-        order = described_channels(group.files[STACK][0].parent) or DECATHLON_CHANNELS
+        order = _described_channels(group, group.files[STACK][0], channels) or DECATHLON_CHANNELS
         roles = dict.fromkeys(order, STACK)
     elif digits and not group.files.keys() >= set(channels):
-        order = _numbered_channels(group, group.files[digits[0]][0], numbering)
+        order = _numbered_channels(group, group.files[digits[0]][0], channels, numbering)
         roles = {channel: str(index) for index, channel in enumerate(order)}
     else:
         roles = {}
@@ -224,9 +224,24 @@ def _images(
     return images, tuple(roles) if STACK in group.files else ()
 
 
-def _numbered_channels(group: Group, file: Path, numbering: Sequence[str] | None) -> tuple[str, ...]:
+def _described_channels(group: Group, file: Path, channels: Sequence[str]) -> tuple[str, ...] | None:
+    """A model whose own channels have no known names takes the files in their order."""
+    described = described_channels(file.parent, group.name)
+    if described is None or not set(described).isdisjoint(channels):
+        return described
+    if set(channels) & set(CHANNELS) and any(re.search("t1|t2|flair", name, re.IGNORECASE) for name in described):
+        raise MMSCAError(
+            f"The dataset.json of {file} calls its channels {', '.join(described)}. Call them {', '.join(CHANNELS)}, "
+            "in the order of the files."
+        )
+    return None
+
+
+def _numbered_channels(
+    group: Group, file: Path, channels: Sequence[str], numbering: Sequence[str] | None
+) -> tuple[str, ...]:
     """What `_0000` and so on are. Decathlon cases are split with FLAIR first by some tools, and T1 first by others."""
-    if described := described_channels(file.parent):
+    if described := _described_channels(group, file, channels):
         return described
     remedy = "Put a dataset.json with their channel_names beside the files, or name them CASE_t1.nii.gz and so on."
     if numbering is None:

@@ -15,7 +15,7 @@ RECIPE = "docs/preparing-scans.md"
 LARGEST_BRAIN_ML = 2300
 FULLEST_VOLUME = 0.8  # A brain fills little over half of even its own bounding box.
 PROFILE_MM = 30  # Scalp and bone lie within this depth.
-BONE_DARKER_BY, SCALP_BRIGHTER_BY = 0.5, 1.0  # Standard deviations of the non-zero voxels.
+BONE_DARKER_BY, SCALP_BRIGHTER_BY, FAINTEST_SCALP = 0.5, 1.0, 0.3  # Standard deviations of the non-zero voxels.
 THINNEST_SKULL_MM = 3.5
 SIDES_WITH_SKULL = 4  # Of 6.
 
@@ -31,7 +31,9 @@ def require_prepared(scan: Scan, *, allow: bool) -> tuple[str, ...]:
     """Returns what is wrong with a scan, if that is allowed: `SKULL`, `MISALIGNED`, both or neither."""
     causes = {SKULL: _why_skull(scan), MISALIGNED: _why_misaligned(scan)}
     if not allow and (cause := causes[SKULL] or causes[MISALIGNED]):
-        remedy = "Strip the skull from every sequence" if causes[SKULL] else "Co-register one visit's sequences"
+        remedy = (
+            "Strip the skull from all sequences with one mask" if causes[SKULL] else "Co-register one visit's sequences"
+        )
         raise MMSCAError(f"{cause} {remedy}, as in {RECIPE}. --allow-unprepared uses the scan as it is.")
     return tuple(name for name, cause in causes.items() if cause)
 
@@ -46,7 +48,7 @@ def _why_skull(scan: Scan) -> str | None:
             return f"{volume.path} is not skull-stripped: {millilitres:,.0f} ml, {share:.0%} of it, are not background."
         for other, box in boxes.items():
             if _sides_beyond(boxes[channel], box, volume.spacing) > SIDES_WITH_SKULL:
-                return f"{volume.path} is not skull-stripped: it reaches beyond {scan[other].path.name} all round."
+                return f"{volume.path} is not stripped as {scan[other].path.name} is: it reaches further all round."
         profiles = _depth_profiles(volume.voxels[boxes[channel]], volume.spacing)
         if (
             sum(_shows_skull(each, bright_rim=channel in ("T1", "T1ce", "Flair")) for each in profiles)
@@ -78,7 +80,9 @@ def _shows_skull(profile: np.ndarray, *, bright_rim: bool) -> bool:
     """Bone is a dark layer between two brighter ones. Except on T2, a stripped brain has no bright rim either."""
     outside, inside = np.maximum.accumulate(profile), np.maximum.accumulate(profile[::-1])[::-1]
     rim = profile[: len(profile) // 4 + 1].max() - np.median(profile[len(profile) // 2 :])
-    return (np.minimum(outside, inside) - profile).max() > BONE_DARKER_BY or (bright_rim and rim > SCALP_BRIGHTER_BY)
+    # If the brain alone was z-scored, the background is brighter than its cortex, and blurs into a rim of 0.
+    bone = (np.minimum(outside, inside) - profile)[outside > FAINTEST_SCALP]
+    return bone.max(initial=0) > BONE_DARKER_BY or (bright_rim and rim > SCALP_BRIGHTER_BY)
 
 
 def _why_misaligned(scan: Scan) -> str | None:

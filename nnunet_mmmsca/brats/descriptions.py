@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ def dataset_folder(folder: Path, *, case: str = "") -> Path | None:
     """Where the `dataset.json` of a folder of masks lies, if there is one. It may be the folder of one `case`."""
     folder = folder.resolve()
     within = _WITHIN_DATASET.fullmatch(folder.name) or folder.name.casefold() == case.casefold()
-    return _nearest_dataset(folder, levels=2 if folder.name == "validation" else int(bool(within)))
+    return nearest_dataset(folder, levels=2 if folder.name == "validation" else int(bool(within)))
 
 
-def _nearest_dataset(folder: Path, *, levels: int) -> Path | None:
-    return next((each for each in [folder, *folder.parents][: 1 + levels] if (each / "dataset.json").is_file()), None)
+def nearest_dataset(folder: Path, *, levels: int = 2) -> Path | None:
+    """This folder or one above it, if it has a `dataset.json`."""
+    folders = [folder := folder.resolve(), *folder.parents][: 1 + levels]
+    return next((each for each in folders if (each / "dataset.json").is_file()), None)
 
 
 def declared_channels(dataset: Mapping[str, Any]) -> tuple[str, ...]:
@@ -33,16 +36,19 @@ def declared_channels(dataset: Mapping[str, Any]) -> tuple[str, ...]:
 
 def described_patient(folder: Path, case: str) -> str | None:
     """In a dataset that we converted."""
-    return _description(folder)[1].get(case)
+    with suppress(MMSCAError):  # Other tools write a dataset.json too.
+        return _description(folder, levels=1)[1].get(case)
+    return None
 
 
-def described_channels(folder: Path) -> tuple[str, ...] | None:
-    return channels if set(channels := _description(folder)[0]) & set(CHANNELS) else None
+def described_channels(folder: Path, case: str) -> tuple[str, ...] | None:
+    """From a `dataset.json` in the folder or beside it, or beside that of the cases. None unless their names differ."""
+    channels = _description(folder, levels=1 + (folder.name.casefold() == case.casefold()))[0]
+    return channels if set(channels) & set(CHANNELS) or len(set(channels)) == len(channels) > 0 else None
 
 
-def _description(folder: Path) -> tuple[tuple[str, ...], dict[str, str]]:
-    """The channels and patients, from a `dataset.json` in the folder or beside it."""
-    described = _nearest_dataset(folder.resolve(), levels=1)
+def _description(folder: Path, *, levels: int) -> tuple[tuple[str, ...], dict[str, str]]:
+    described = nearest_dataset(folder, levels=levels)
     return _read_description(file := described / "dataset.json", file.stat().st_mtime_ns) if described else ((), {})
 
 

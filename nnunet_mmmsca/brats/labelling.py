@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from nnunet_mmmsca.brats.descriptions import dataset_folder
+from nnunet_mmmsca.brats.descriptions import dataset_folder, nearest_dataset
 from nnunet_mmmsca.brats.editions import DECATHLON, EDITIONS, GLIOMA, POST_TREATMENT, Edition, edition_of
 from nnunet_mmmsca.brats.layouts import Group
 from nnunet_mmmsca.brats.marks import Mark, checksum, read_mark
@@ -93,6 +93,11 @@ class LabelResolver:
                 evidence["its name"] = Scheme.of_edition(DECATHLON)
             elif edition and edition.suffixes and MASK in group.files:  # CASE.nii.gz may have been renumbered.
                 evidence["its name"] = Scheme.of_edition(edition)
+                # One that lies further off is not enough to go by, but is enough to doubt the name.
+                if not folder and (further := nearest_dataset(mask.parent)):
+                    declared = self._declared(further / "dataset.json", False)
+                    if declared and declared.is_brats and declared.contradicts(evidence["its name"]):
+                        evidence[str(further / "dataset.json")] = declared
             self._evidence[mask] = read_mark(mask), evidence
         return self._evidence[mask]
 

@@ -17,11 +17,14 @@ from nnunet_mmmsca.brats.names import (
     ODD_MASK,
     STACK,
     Named,
+    as_bids,
     classify,
     image_stem,
     is_unread_image,
     is_visit,
+    named_after_folder,
     patient_of,
+    without_wrappers,
 )
 from nnunet_mmmsca.errors import MMSCAError
 
@@ -100,7 +103,7 @@ def group_files(listing: Listing, source: Path) -> list[Group]:
     """Strays are left out. A folder that is named like a case and holds none is a group without files."""
     top = source.parent if source.is_file() else source
     named = [each for path in listing.files if (each := classify(path, top)) and not _is_prediction(each)]
-    named = _told_apart(_without_other_formats(named), top)
+    named = _told_apart(_without_copies(_with_bids_joined(named)), top)
     groups = merge(Group(official_name(n.case), n.folder, {n.role: [n.path]}) for n in _adopt_odd_masks(named))
     complete = {key: group for key, group in groups.items() if group.is_complete}
     kept = [group for group in groups.values() if not _is_stray(group, complete)]
@@ -112,12 +115,16 @@ def group_files(listing: Listing, source: Path) -> list[Group]:
         Group(official_name(folder.name), folder, problem=_why_no_case(folder))
         for folder in listing.folders
         if folder not in used
-        and (_CASE_FOLDER.fullmatch(folder.name) or _shape(folder) in shapes or _is_peer(folder, peers, groups))
+        if _CASE_FOLDER.fullmatch(folder.name)
+        or (_shape(folder) in shapes and _may_hold_scans(folder))
+        or _is_peer(folder, peers, groups)
     ]
     broken = [
         Group(official_name(link.name), link, problem=f"{link} is a link to {link.readlink()}, which is not there.")
         for link in listing.files
-        if not re.search(r"^\.|\.[a-z]\w*$", link.name, re.IGNORECASE) and link.is_symlink() and not link.exists()
+        if not re.search(r"^\.|\.([a-z][a-z0-9]{0,3}|[A-Z]{2,4})$", link.name)
+        and link.is_symlink()
+        and not link.exists()
         if not any(folder.name.casefold() in groups for folder in link.parents[:2])
     ]
     return kept + [group for group in (*empty, *broken) if group.name.casefold() not in groups]
@@ -127,12 +134,13 @@ def passed_over(files: Iterable[Path], groups: Sequence[Group]) -> list[Path]:
     """The scans that belong to no case, by their name or their folder. Of DICOM slices, only the folder."""
     used = {path for group in groups for paths in group.files.values() for path in paths}
     cases = {group.name.casefold() for group in groups}
-    homes = {group.folder for group in groups if group.folder.name.casefold() in group.name.casefold()}
+    homes = {home for g in groups if (home := without_wrappers(g.folder)).name.casefold() in g.name.casefold()}
     found = [
         path
         for path in files
         if path not in used and (image_stem(path.name) or is_unread_image(path.name))
-        if cases.isdisjoint(_starts(path.name)) and homes.isdisjoint(path.parents) and not read_mark(path)
+        if without_wrappers(path.parent) not in homes and not read_mark(path)
+        if cases.isdisjoint(_starts(path.name)) or is_unread_image(path.name)
     ]
     return list(dict.fromkeys(path if image_stem(path.name) else path.parent for path in found))
 
@@ -141,6 +149,12 @@ def format_advice(files: Iterable[Path]) -> str:
     if unread := next((path for path in files if is_unread_image(path.name)), None):
         return f" {unread.name} is not NIfTI, NRRD or MHA. {RECIPE} shows the way from DICOM to usable scans."
     return ""
+
+
+def _may_hold_scans(folder: Path) -> bool:
+    """DICOM files often have no suffix."""
+    files = [path for path in folder.rglob("[!.]*") if not path.is_dir()]
+    return not files or any(image_stem(f.name) or is_unread_image(f.name) or not f.suffix[1:].isalpha() for f in files)
 
 
 def _why_no_case(folder: Path) -> str:
@@ -161,25 +175,51 @@ def _starts(name: str) -> set[str]:
     return {name[: match.start()].casefold() for match in re.finditer(r"[-_. ]", name)}
 
 
-def _without_other_formats(named: list[Named]) -> list[Named]:
-    """A NIfTI file stands for its copies in other formats."""
-    nifti = {(each.folder, each.case, each.role) for each in named if ".nii" in each.path.name.lower()}
-    return [n for n in named if ".nii" in n.path.name.lower() or (n.folder, n.case, n.role) not in nifti]
+def _with_bids_joined(named: list[Named]) -> list[Named]:
+    """A name that has all four sequences is a case as it is. And a plain `sub-01_T1w` stands for its derivatives."""
+    roles = defaultdict(set)
+    for each in named:
+        roles[each.case].add(each.role)
+    joined = [each if roles[each.case] >= set(CHANNELS) else as_bids(each) for each in named]
+    return [new for old, new in zip(named, joined, strict=True) if new == old or new.role not in roles[new.case]]
+
+
+def _without_copies(named: list[Named]) -> list[Named]:
+    """A NIfTI file stands for its copies in other formats, and one in a case's folder for those below it."""
+    ranks = [(".nii" not in each.path.name.lower(), len(each.path.parts) * each.after_folder) for each in named]
+    best: dict[tuple[Path, str, str], tuple[bool, int]] = {}
+    for each, rank in zip(named, ranks, strict=True):
+        key = each.folder, each.case, each.role
+        best[key] = min(rank, best.get(key, rank))
+    return [each for each, rank in zip(named, ranks, strict=True) if rank == best[each.folder, each.case, each.role]]
 
 
 def _told_apart(named: list[Named], top: Path) -> list[Named]:
     """Where folders of one name hold different scans, as `P1/first` and `P2/first` do, their parents join the names."""
+    named, level = _by_folder_if_nameless(named), 0
     by_folder = {index for index, each in enumerate(named) if each.after_folder and not edition_of(each.case)}
-    named, level = list(named), 0
     while _clash(named[index] for index in by_folder):
         by_folder = {index for index in by_folder if named[index].folder.is_relative_to(top)}
         by_folder = {index for index in by_folder if len(named[index].folder.relative_to(top).parts) > level + 1}
-        for index in by_folder:
-            each, above = named[index], named[index].folder.parents[level].name
-            if not each.case.startswith(f"{above}_"):
-                named[index] = replace(each, case=f"{each.case}_{above}" if is_visit(above) else f"{above}_{each.case}")
+        parents = {index: named[index].folder.parents[level].name for index in by_folder}
+        # The patient comes first, and there are more patients than visits.
+        by_visit = len(set(parents.values())) < len({named[index].case for index in by_folder})
+        for index, above in parents.items():
+            if not (case := named[index].case).startswith(f"{above}_"):
+                visit_above = is_visit(above) or (by_visit and bool(re.search(r"\d", case)))
+                named[index] = replace(named[index], case=f"{case}_{above}" if visit_above else f"{above}_{case}")
         level += 1
     return named
+
+
+def _by_folder_if_nameless(named: list[Named]) -> list[Named]:
+    """`P1/brain_t1.nii.gz` beside `P2/brain_t1.nii.gz` is of `P1`."""
+    suffixed = [each for each in named if not each.after_folder and each.role in (*CHANNELS, MASK)]
+    names = {each.case for each in suffixed}
+    if len(names) != 1 or re.search(r"\d", min(names)) or not _clash(suffixed):
+        return list(named)
+    nameless = set(suffixed)
+    return [named_after_folder(each.role, each.path, each.folder) if each in nameless else each for each in named]
 
 
 def _clash(named: Iterable[Named]) -> bool:

@@ -38,7 +38,10 @@ class Mark:
 
 
 def checksum(voxels: np.ndarray) -> str:
-    return f"{zlib.crc32(voxels.tobytes(order='F')):08x}"
+    """Of a mask's values, also if an editor has saved them in another type."""
+    with np.errstate(invalid="ignore"):
+        values = labels if np.array_equal(labels := voxels.astype(np.uint8, copy=False), voxels) else voxels
+    return f"{zlib.crc32(values.tobytes(order='F')):08x}"
 
 
 def read_mark(path: Path) -> Mark | None:

@@ -1,7 +1,7 @@
 """What a file's name and its folder say about it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnunet_mmmsca.brats.editions import DECATHLON, edition_of
@@ -24,8 +24,10 @@ _UNREAD_IMAGE = re.compile(r"[^.].*\.(dcm|ima|mhd|nhdr|img|mgz|mgh|mnc|par)|DICO
 _SUFFIXED = re.compile(rf"(.+?)[-_ ]({'|'.join(_SPELLINGS.values())})", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+)_000(\d)")
 _BIDS = re.compile(r"(sub-[a-z0-9]+(?:_ses-[a-z0-9]+)?)((?:_[a-z]+-[a-z0-9+]+)*)", re.IGNORECASE)
-_BIDS_CONTRAST = re.compile(r"_ce-(?!(no|none|pre)(_|$))|_acq-(ce|gd|gad\w*?|post|contrast)(_|$)", re.IGNORECASE)
-_WRAPPER = re.compile(r"nii|niftis?|anat|files|resources|scans", re.IGNORECASE)  # Folders within a case's own.
+_BIDS_CONTRAST = re.compile(
+    r"_ce-(?!no|pre|native|un)|_acq-(?!no|pre)(ce(?![a-z])|[a-z0-9]*(gd|gad|post|contrast))", re.I
+)
+_WRAPPER = re.compile(r"nii|niftis?|anat|mri?|structural|files|resources|scans", re.I)  # Folders within a case's own.
 _SERIES_NUMBER = re.compile(r"^\d+[-_ ]+")
 
 _VISIT = (
@@ -42,6 +44,7 @@ _PATIENTS = [  # The first group is the patient.
         r"(sub-[a-z0-9]+)(?:_[a-z]+-.*)?",
         rf"(.*?\d.*?)(?:[-_ ](?:{_VISIT}|{_DATE}))+(?:[-_ ][a-z]+)*",
         rf"(.+?)(?:[-_ ](?:{_VISIT}))+",
+        rf"(?:{_VISIT}|pre|post)[-_ ](.*\d.*)",
     )
 ]
 
@@ -76,6 +79,10 @@ def patient_named(case: str) -> str | None:
     return re.sub(r"^BraTS1[789]_", "BraTS_", case, flags=re.IGNORECASE) if edition_of(case) else None
 
 
+def without_date(case: str) -> str:
+    return re.sub(rf"[-_ ]{_DATE}$", "", case)
+
+
 def patient_of(case: str) -> str:
     return patient_named(case) or case
 
@@ -104,13 +111,12 @@ def classify(path: Path, source: Path) -> Named | None:
     if folder.name in ("labelsTr", "labelsTs"):
         return Named(stem, BARE_MASK, path, folder)
     if role := role_named(stem):
-        return _named_after_folder(role, path, folder)
+        return named_after_folder(role, path, folder)
     if match := _SUFFIXED.fullmatch(stem):
         case, role = match[1], str(role_named(match[2]))
-        if bids := _BIDS.fullmatch(case):  # Its other entities describe the sequence, not the case.
-            return Named(bids[1], "T1ce" if role == "T1" and _BIDS_CONTRAST.search(bids[2]) else role, path, folder)
-        if is_visit(case) and (owner := folder.parent if folder.name == case else folder).name:
-            case = f"{owner.name}_{case}"
+        if is_visit(case):
+            home = without_wrappers(folder)
+            case = f"{(home.parent if home.name == case else home).name}_{case}"
         return Named(case, role, path, folder)
     if stem.lower().endswith("_segm"):
         return Named(stem, ODD_MASK, path, folder)
@@ -123,9 +129,25 @@ def classify(path: Path, source: Path) -> Named | None:
     return None
 
 
-def _named_after_folder(role: str, path: Path, folder: Path) -> Named:
-    """`EGD-0001/1_T1/NIFTI/T1.nii.gz` is of `EGD-0001`, and `P1/week-0/T1.nii.gz` of `P1_week-0`."""
-    while _WRAPPER.fullmatch(folder.name) or role_of_collection(_SERIES_NUMBER.sub("", folder.name)) == role:
+def as_bids(named: Named) -> Named:
+    """Entities other than `sub` and `ses` describe a sequence, not its case: `sub-01_ce-gad_T1w` is a T1ce."""
+    if not (bids := _BIDS.fullmatch(named.case)):
+        return named
+    return replace(
+        named, case=bids[1], role="T1ce" if named.role == "T1" and _BIDS_CONTRAST.search(bids[2]) else named.role
+    )
+
+
+def without_wrappers(folder: Path) -> Path:
+    while _WRAPPER.fullmatch(folder.name):
         folder = folder.parent
+    return folder
+
+
+def named_after_folder(role: str, path: Path, folder: Path) -> Named:
+    """`EGD-0001/1_T1/NIFTI/T1.nii.gz` is of `EGD-0001`, and `P1/week-0/T1.nii.gz` of `P1_week-0`."""
+    folder = without_wrappers(folder)
+    if role_of_collection(_SERIES_NUMBER.sub("", folder.name)) == role:
+        folder = without_wrappers(folder.parent)
     case = f"{folder.parent.name}_{folder.name}" if is_visit(folder.name) else folder.name
     return Named(case, role, path, folder, after_folder=True)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_mmmsca.brats.cases import Case
-from nnunet_mmmsca.brats.editions import EDITIONS
+from nnunet_mmmsca.brats.editions import EDITIONS, edition_of
 from nnunet_mmmsca.brats.likeness import asymmetry, lookalikes
-from nnunet_mmmsca.brats.names import patient_named, patient_of, role_named
+from nnunet_mmmsca.brats.names import patient_named, patient_of, role_named, without_date, without_wrappers
 from nnunet_mmmsca.brats.options import SimilarNames
 from nnunet_mmmsca.brats.scans import fingerprint
 from nnunet_mmmsca.brats.sources import Source
@@ -99,30 +99,42 @@ def _linked(traits: Mapping[str, list[Hashable]], links: Sequence[Sequence[str]]
 
 def _similar(cases: Mapping[str, Case]) -> list[Sequence[str]]:
     """Groups such as `P1_a` and `P1_b` beside `P2_a`, two cases in a folder `P1`, or a row with blank ones below."""
-    rows, starts, folders = (defaultdict[str, list[str]](list) for _ in range(3))
-    unknown = {key: case for key, case in cases.items() if not case.patient and not patient_named(case.name)}
-    names = {case.name.casefold() for case in unknown.values()}
-    whole = {start for name in names if (start := _start(name)) in names}  # As P1 is beside P1_2.
-    for key, case in cases.items():
-        if case.patient_above:
-            rows[case.patient_above].append(key)
-    for key, case in unknown.items():
-        starts[name if (name := case.name.casefold()) in whole else _start(name)].append(key)
-        folder = case.files[0].parent
-        folders[str(folder.parent if case.name.casefold().endswith(folder.name.casefold()) else folder)].append(key)
-    groups: list[Sequence[str]] = [*rows.values()]
-    if len(starts) > 1 or whole:
-        most = {start: MOST_VISITS if _is_id(start) else MOST_SIMILAR_NAMES for start in starts}
-        groups += [keys for start, keys in starts.items() if len(keys) <= most[start]]
-    owners = [
-        keys for folder, keys in folders.items() if _is_id(Path(folder).name) and not role_named(Path(folder).name)
-    ]
-    return groups + [keys for keys in owners if len(owners) > 1 and len(keys) <= MOST_VISITS]
+    groups = [*_grouped({key: case.patient_above for key, case in cases.items() if case.patient_above}).values()]
+    names = {key: case.name.casefold() for key, case in cases.items() if not case.patient and not edition_of(case.name)}
+    for shorten in (_without_last_word, _up_to_first_number):
+        starts = {key: patient_named(name) or shorten(name) for key, name in names.items()}
+        whole = set(starts.values()) & set(names.values())  # As P1 is beside P1_2.
+        found = _grouped({key: names[key] if names[key] in whole else start for key, start in starts.items()})
+        most = {start: MOST_VISITS if _is_id(start) else MOST_SIMILAR_NAMES for start in found}
+        groups += [keys for start, keys in found.items() if len(keys) <= most[start] and (len(found) > 1 or whole)]
+    owners = {key: _owner(cases[key]) for key, name in names.items() if not patient_named(name)}
+    found = _grouped(
+        {key: str(folder) for key, folder in owners.items() if _is_id(folder.name) and not role_named(folder.name)}
+    )
+    groups += [keys for keys in found.values() if len(found) > 1 and len(keys) <= MOST_VISITS]
+    return list(dict.fromkeys(map(tuple, groups)))
 
 
-def _start(name: str) -> str:
-    """Without its last word, or a letter after its number."""
-    return re.sub(r"(?<=\d)[a-z]$|(?<=.)[-_. ][^-_. ]+$", "", name)
+def _grouped(values: Mapping[str, str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for key, value in values.items():
+        groups[value].append(key)
+    return groups
+
+
+def _without_last_word(name: str) -> str:
+    return undated if (undated := without_date(name)) != name else re.sub(r"(?<=.)[-_. ][^-_. ]+$", "", name)
+
+
+def _up_to_first_number(name: str) -> str:
+    """Unless a date is the first."""
+    return re.sub(r"^(\D*\d+)\D.*", r"\1", without_date(name))
+
+
+def _owner(case: Case) -> Path:
+    """The folder that holds the case, or its own folder."""
+    folder = without_wrappers(case.files[0].parent)
+    return folder.parent if case.name.casefold().endswith(folder.name.casefold()) else folder
 
 
 def _is_id(word: str) -> bool:

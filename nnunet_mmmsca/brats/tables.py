@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 2**25
 MOST_VISITS = 20
-_ID = "(id|no|nr|num|number|code)?"
+_ID = "(u?id|identifier|no|nr|nbr|num|number|code|key|label)?"
 _KEYS = {
     "case": r"(case|scan|name)?(id)?",
     "visit": r"(visit|session|ses|timepoint)(id|no|nr|number)?",
@@ -72,7 +72,10 @@ def _patients(rows: list[list[str]]) -> tuple[list[str | None], list[str | None]
 
     Merged cells leave a patient's later rows blank. That is plain if the first row names one and no name recurs.
     """
-    named = [next((cell for cell in row if cell.upper() not in _NO_VALUE), None) for row in rows]
+    filled = [[(at, cell) for at, cell in enumerate(row) if cell.upper() not in _NO_VALUE] for row in rows]
+    # A row that lacks the best column's value gets it from one that shares a lesser column's.
+    best = {(at, patient_key(cell)): cells[0][1] for cells in filled for at, cell in cells[1:]}
+    named = [best.get((cells[0][0], patient_key(cells[0][1])), cells[0][1]) if cells else None for cells in filled]
     above: list[str | None] = []
     for row, patient in zip(rows, named, strict=True):
         above.append(patient if any(row) or not above else above[-1])
@@ -84,7 +87,7 @@ def _patients(rows: list[list[str]]) -> tuple[list[str | None], list[str | None]
 
 def patient_key(patient: str) -> str:
     """A spreadsheet turns `001` into `1`, and pandas into `1.0`."""
-    return re.sub(r"(?<!\d)0+(?=\d)|\.0$", "", " ".join(patient.casefold().split()))
+    return re.sub(r"(?<![\d.])0+(?=\d)|\.0$", "", " ".join(patient.casefold().split()))
 
 
 def read_name_mapping(file: Path) -> list[Aliases]:

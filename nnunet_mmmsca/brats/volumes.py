@@ -131,8 +131,8 @@ class Volume:
         """The flat indices of a mask's foreground, its values, and which of those each of the voxels has."""
         flat = self.voxels.ravel(order="F")
         where = np.flatnonzero(flat != 0)
-        if len(where) == len(flat):  # It has no zeros, so its background may be NaN.
-            where = np.flatnonzero(~np.isnan(flat))
+        if np.isnan(flat[0]):  # It is the background.
+            where = where[~np.isnan(flat[where])]
         values, inverse = np.unique(flat[where], return_inverse=True)
         whole = np.isclose(values, np.rint(values), rtol=0, atol=LABEL_TOLERANCE)
         return where, np.where(whole, np.rint(values), values).tolist(), inverse

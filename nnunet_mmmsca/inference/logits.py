@@ -38,7 +38,7 @@ class StockFolds:
             self._predictor = nnUNetPredictor(TILE_STEP, use_mirroring=mirror, device=device, allow_tqdm=False)
         self._predictor.configuration_manager, self._predictor.label_manager = model.configuration, model.labels
         self._predictor.allowed_mirroring_axes = model.mirror_axes or None
-        self._networks, self._folder = model.networks, model.folder
+        self._networks = model.networks
 
     def __call__(self, data: Tensor) -> list[Tensor]:
         logits = []
@@ -49,7 +49,7 @@ class StockFolds:
             except RuntimeError as error:
                 if "Encountered inf" not in str(error):  # nnU-Net has no class for this error.
                     raise
-                raise MMSCAError(f"The outputs of {self._folder} are not finite.") from error
+                raise MMSCAError("The network's outputs are not finite.") from error
         return logits
 
 

@@ -18,11 +18,11 @@ from nnunet_mmmsca import escaping
 from nnunet_mmmsca.brats.editions import edition_named
 from nnunet_mmmsca.brats.labels import POST_TREATMENT_REGIONS, Tissue
 from nnunet_mmmsca.brats.marks import Mark, checksum, read_mark
-from nnunet_mmmsca.brats.tables import read_table
+from nnunet_mmmsca.brats.tables import patient_key, read_table
 from nnunet_mmmsca.brats.volumes import Volume, compress
 from nnunet_mmmsca.cache import Cache, cache_beside
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import write_bytes
+from nnunet_mmmsca.files import read_whole_json, write_bytes, write_json
 from nnunet_mmmsca.inference.overlay import overlay_png
 from nnunet_mmmsca.inference.segmentation import Segmentation
 from nnunet_mmmsca.output_files import OutputFiles, put_aside
@@ -32,6 +32,7 @@ Extra = Literal["probabilities", "disagreement", "overlays"]  # Each has a folde
 Row = dict[str, Any]
 _ENDINGS: dict[Extra, str] = {"probabilities": ".nii.gz", "disagreement": ".nii.gz", "overlays": ".png"}
 TABLE = "volumes.csv"
+_SCANS = f".{TABLE}.scans"  # The digest of each mask's scans, for when an editor drops it from the header.
 _NOTES = ("absent", "unreliable", "corrected")
 _COLUMNS = ("case", "labels", *(f"{region}_ml" for region in POST_TREATMENT_REGIONS), *_NOTES)
 
@@ -56,7 +57,7 @@ class OutputFolder:
         self.replaced: list[str] = []  # The names of the files that were put aside.
         self.corrected: list[str] = []  # The cases whose masks someone has edited, and that were left as they are.
         self._rows: dict[tuple[str, str], Row] = {}  # By case and the digest of its mask.
-        self._earlier = _read_rows(path / TABLE)
+        self._read_records()
         self._drawing = threading.Lock()
 
     def mask(self, case: str) -> Path:
@@ -64,6 +65,11 @@ class OutputFolder:
 
     def _extra(self, case: str, kind: Extra) -> Path:
         return self.path / kind / f"{case}{_ENDINGS[kind]}"
+
+    def _read_records(self) -> None:
+        self._cases = sorted(path.name.removesuffix(".nii.gz") for path in self.path.glob("*.nii.gz"))
+        self._earlier = _read_rows(self.path / TABLE, self._cases)
+        self._scans: dict[str, str] = read_whole_json(self.path / _SCANS) or {}
 
     def _locked(self) -> FileLock:
         return FileLock(self.path / f".{TABLE}.lock")
@@ -93,8 +99,7 @@ class OutputFolder:
         with self._locked():
             self._clear(case, segmentation.origin)
             for kind, content in extras.items():
-                (self.path / kind).mkdir(exist_ok=True)
-                write_bytes(self._extra(case, kind), content)
+                OutputFiles(file := self._extra(case, kind), move_others=True).write({file.name: content})
             write_bytes(self.mask(case), mask)
         stored = _Stored(segmentation.mark, Volume.of(segmentation.mask, self.mask(case)))
         self._rows[case, hashlib.sha256(mask).hexdigest()] = _row(case, stored)
@@ -102,9 +107,9 @@ class OutputFolder:
     def write_table(self) -> tuple[pd.DataFrame, dict[str, str]]:
         """Of every mask of ours in the folder, whichever run made it. Also returns why any could not be measured."""
         with self._locked():
-            self._earlier = _read_rows(self.path / TABLE)
+            self._read_records()
             files = OutputFiles(self.path / TABLE, move_others=True)
-            cases = sorted(path.name.removesuffix(".nii.gz") for path in self.path.glob("*.nii.gz"))
+            cases = self._cases
             with cache_beside(self.path / TABLE) as cache:  # Or a loop over single cases would take quadratic time.
                 found = dict(
                     zip(cases, try_cases(partial(self._measure, cache), cases, title="Measuring"), strict=True)
@@ -117,6 +122,7 @@ class OutputFolder:
             table = pd.DataFrame([row | added.get(case, {}) for case, row in rows.items()])
             table = table[[*(name for name in _COLUMNS if name in table), *(n for n in table if n not in _COLUMNS)]]
             if rows:
+                write_json(self.path / _SCANS, {case: self._scans[case] for case in rows if case in self._scans})
                 orphaned = any(any(cells.values()) for case, cells in added.items() if case not in rows)
                 files.write({TABLE: escaping.to_csv(table).encode()}, keep_earlier=orphaned)
         return table, problems
@@ -124,6 +130,7 @@ class OutputFolder:
     def _measure(self, cache: Cache, case: str) -> Row | None:
         if not (mark := self._mark(case)):
             return None
+        self._scans[case] = mark.scans
         key = case, hashlib.sha256(self.mask(case).read_bytes()).hexdigest()
         return self._rows.get(key) or cache.get((key, mark), lambda: (found := self._read(case)) and _row(case, found))
 
@@ -148,7 +155,7 @@ class OutputFolder:
         if not (edition := edition_named(row.get("labels", ""))):
             return None
         unprepared = tuple(word for word in row.get("unreliable", "").split() if word != "ET")
-        return Mark(edition, "", "", "", tuple(row.get("absent", "").split()), unprepared)
+        return Mark(edition, self._scans.get(case, ""), "", "", tuple(row.get("absent", "").split()), unprepared)
 
     def _read(self, case: str) -> _Stored | None:
         """None if the mask is absent or damaged."""
@@ -168,8 +175,9 @@ class OutputFolder:
         if stored and stored.mark.origin == origin:
             return  # Only an extra was lacking, and the others still hold.
         if read_mark(mask):
-            for kind in _ENDINGS:
-                self._extra(case, kind).unlink(missing_ok=True)
+            for file in (self._extra(case, kind) for kind in _ENDINGS):
+                if file.exists():
+                    OutputFiles(file, move_others=True).remove(file.name)
         if mask.exists():
             put_aside(self.path, [mask.name])
             self.replaced.append(mask.name)
@@ -180,13 +188,15 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _read_rows(table: Path) -> dict[str, dict[str, str]]:
-    """By case, however a spreadsheet has saved them since."""
+def _read_rows(table: Path, cases: Collection[str]) -> dict[str, dict[str, str]]:
+    """By case, however a spreadsheet has saved them since. It may have turned `001` into `1`."""
+    spelt = {patient_key(case): case for case in cases} | {case: case for case in cases}
     with suppress(MMSCAError, FileNotFoundError):
         if found := read_table(table, lambda row: {"case", "labels"} <= set(row)):
             header, *lines = (cells for _, cells in found)
             rows = [{name: cell for name, cell in zip(header, cells, strict=False) if name} for cells in lines]
-            return {row["case"].removeprefix("'"): row for row in rows if row.get("case")}
+            named = {row["case"].removeprefix("'"): row for row in rows if row.get("case")}
+            return {spelt.get(case, case): row for case, row in named.items()}
     return {}
 
 

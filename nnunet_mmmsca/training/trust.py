@@ -76,7 +76,9 @@ def require_known_steps(plans: PlansManager, configuration: ConfigurationManager
 
 def require_valid_geometry(configuration: ConfigurationManager) -> None:
     for key in ("spacing", "patch_size"):
-        if not all(type(size) in (int, float) and 0 < size < math.inf for size in configuration.configuration[key]):
+        if not all(
+            type(size) in (int, float) and 0 < size < math.inf for size in configuration.configuration.get(key, ())
+        ):
             raise MMSCAError(f"The {key} in the plans must be above 0, not {configuration.configuration[key]}.")
 
 
