@@ -57,8 +57,8 @@ def test_the_fast_trainer_takes_a_quarter_of_the_steps(planned, taken):
     assert Schedule(*planned).for_trainer(MMSCATrainer) == Schedule(*planned)
 
 
-def test_any_engine_trainer_takes_muon_and_learns_with_it(make_trainer):
-    trainer = make_trainer(FastUNetTrainer, optimizer="muon", seed=0, num_iterations_per_epoch=10)
+def test_any_engine_trainer_takes_muon_and_learns_with_it(make_trainer, device):
+    trainer = make_trainer(FastUNetTrainer, device=device.type, optimizer="muon", seed=0, num_iterations_per_epoch=10)
     trainer.initialize()
     batch = next(trainer.get_dataloaders()[0])
     losses = [trainer.train_step(batch)["loss"].item() for _ in range(30)]

@@ -36,12 +36,17 @@ def fine(tmp_path):
 @pytest.mark.parametrize("changed", [SUFFIXES[3:], SUFFIXES], ids=["one", "all"])
 @pytest.mark.parametrize("background", BACKGROUNDS)
 def test_a_constant_or_faint_background_gives_the_clean_scans_mask(model, case, background, changed):
-    segmenter = Segmenter(model, mirror=False, tiles=True)
-    clean = np.asarray(segmenter(case).dataobj)
-    for suffix in changed:
-        rewrite(file(case, suffix), BACKGROUNDS[background])
-    share = 0.1 if background == "splines" else 0.01  # Splines also blur the brain.
-    assert (np.asarray(segmenter(case).dataobj) != clean).sum() < share * np.count_nonzero(clean)
+    segmenter, change = Segmenter(model, mirror=False, tiles=True), BACKGROUNDS[background]
+    images = {suffix: nibabel.load(file(case, suffix)) for suffix in SUFFIXES}
+
+    def mask(change):
+        arrays = {suffix: change(np.asarray(images[suffix].dataobj)) for suffix in changed}
+        return np.asarray(
+            segmenter(**images | {s: nibabel.Nifti1Image(a, images[s].affine) for s, a in arrays.items()}).dataobj
+        )
+
+    clean = mask(lambda image: change(image) * (image != 0) if background == "splines" else image)  # They also blur.
+    assert (mask(change) != clean).sum() < 0.01 * np.count_nonzero(clean)
 
 
 def test_conversion_writes_such_a_background_as_zeros(convert, case):
