@@ -24,7 +24,8 @@ class OutputFiles:
 
     def __init__(self, table: Path, *, move_others: bool = False) -> None:
         self._folder, self._record = table.parent, table.with_name(f".{table.name}.sha256")
-        self._digests: dict[str, str] = read_whole_json(self._record) or {}
+        recorded: dict[str, str] = read_whole_json(self._record) or {}  # It may have come with someone else's report.
+        self._digests = {name: digest for name, digest in recorded.items() if _stays_within(Path(name))}
         self._move_others = move_others
         self._before_digests = cache_file(table).exists() and not self._record.exists()  # Format 1 kept only a cache.
 
@@ -77,6 +78,10 @@ def put_aside(folder: Path, names: Iterable[str]) -> Path:
         (aside / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).rename(aside / name)
     return aside
+
+
+def _stays_within(name: Path) -> bool:
+    return not name.anchor and ".." not in name.parts
 
 
 def _digest(content: bytes) -> str:

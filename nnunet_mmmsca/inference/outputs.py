@@ -109,11 +109,9 @@ class OutputFolder:
         with self._locked():
             self._read_records()
             files = OutputFiles(self.path / TABLE, move_others=True)
-            cases = self._cases
             with cache_beside(self.path / TABLE) as cache:  # Or a loop over single cases would take quadratic time.
-                found = dict(
-                    zip(cases, try_cases(partial(self._measure, cache), cases, title="Measuring"), strict=True)
-                )
+                outcomes = try_cases(partial(self._measure, cache), self._cases, title="Measuring")
+            found = dict(zip(self._cases, outcomes, strict=True))
             problems = {case: str(each) for case, each in found.items() if isinstance(each, MMSCAError)}
             rows = {
                 case: each if isinstance(each, dict) else self._unmeasured(case) for case, each in found.items() if each
