@@ -1,6 +1,7 @@
 """The report's tables, as text. The templates only lay them out."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -28,16 +29,18 @@ def differences(comparison: Comparison) -> Table:
         for name, differences in comparison.differences.items()
         for region, difference in zip(comparison.regions, differences, strict=False)
     }
+    tested = not any(math.isnan(difference.p) for difference in found.values())
     adjusted = holm([difference.p for difference in found.values()])
-    rows = [
-        [*key, points(difference), _p_value(p)] for (key, difference), p in zip(found.items(), adjusted, strict=True)
-    ]
+    rows = [[*key, points(each), _p_value(p)] for (key, each), p in zip(found.items(), adjusted, strict=True)]
+    caption = (
+        "The p-values are of the t-test that goes with each interval, Holm-corrected across this table. The "
+        "intervals are not corrected across regions, so one may exclude 0 beside a large p."
+    )
     return Table(
         f"Difference from {comparison.names[0]} by region",
-        "The p-values are of the t-test that goes with each interval, Holm-corrected across this table. The "
-        "intervals are not corrected across regions, so one may exclude 0 beside a large p.",
-        ["Model", "Region", "Dice points (interval)", "p"],
-        rows,
+        caption if tested else "There are too few runs or patients for a test.",
+        ["Model", "Region", "Dice points (interval)", "p"] if tested else ["Model", "Region", "Dice points"],
+        rows if tested else [row[:-1] for row in rows],
         text_columns=2,
     )
 
