@@ -84,8 +84,8 @@ def test_a_model_paints_from_its_regions_whatever_their_order(model, copy_model,
     assert (together != expected.dataobj).sum() < 0.05 * np.count_nonzero(expected.dataobj)
 
 
-@pytest.mark.parametrize("values", itertools.permutations((1, 2, 3)))
-@pytest.mark.parametrize("outputs", itertools.permutations(range(3)))
+@pytest.mark.parametrize("values", list(itertools.permutations((1, 2, 3))))
+@pytest.mark.parametrize("outputs", list(itertools.permutations(range(3))))
 def test_any_numbering_and_order_of_regions_gives_the_tissues(values, outputs):
     regions = [("whole tumor", values), ("tumor core", values[1:]), ("enhancing tumor", values[2:])]
     labels = {"background": 0} | {regions[index][0]: list(regions[index][1]) for index in outputs}

@@ -52,7 +52,7 @@ def test_the_page_works_offline_fits_the_screen_and_sorts(report, tmp_path, widt
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate("document.images.length >= 4 && [...document.images].every(image => image.naturalWidth)")
         assert page.locator("b, i").count() == 0 and set(column(1)) == set(CASES)
-        assert page.locator("h1 + .verdict strong").text_content().startswith(MODEL)
+        assert page.locator("h1 + .verdict strong").text_content().startswith(f"This run of {MODEL} scored")
         for expected in (["0.0"] * 4 + ["374.0"] * 4, ["374.0"] * 4 + ["0.0"] * 4):
             page.get_by_role("button", name="HD95 ET").click()
             assert column(11) == expected
