@@ -73,10 +73,6 @@ def write_bytes(path: Path, content: bytes, *, shared: bool = False) -> None:
         partial.write_bytes(content)
 
 
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
-
-
 def write_json(path: Path, content: object, *, shared: bool = False) -> None:
     write_bytes(path, (json.dumps(content, indent=4) + "\n").encode(), shared=shared)
 
