@@ -15,11 +15,11 @@ class UnexpectedError(MMSCAError):
     """A failure that no check of the input explains, such as a full disk."""
 
 
-def explained(error: Exception, subject: object) -> MMSCAError:
+def as_user_error(error: Exception, subject: object) -> MMSCAError:
     """Any failure as a message. The traceback is dropped, because it would keep a case's voxels in memory."""
     if isinstance(error, MMSCAError):
         return type(error)(str(error))
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch raises a RuntimeError.
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch has no class for this on a CPU.
         return UnexpectedError(f"{subject} needs more memory than there is. Crop it to the brain, or give it more.")
     return UnexpectedError(f"{subject} failed with {type(error).__name__}: {' '.join(str(error).split())}")
 
@@ -31,5 +31,5 @@ def raise_if_any(problems: Sequence[str], *, advice: str = "") -> None:
         raise MMSCAError(f"{text}\n{advice}".strip())
 
 
-def listed(names: Collection[str], *, most: int = 20) -> str:
+def format_names(names: Collection[str], *, most: int = 20) -> str:
     return ", ".join(sorted(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,8 +7,7 @@ import sys
 
 import pandas as pd
 
-from nnunet_mmmsca.evaluation.paired import paired_difference
-from nnunet_mmmsca.report.summary import points
+from nnunet_mmmsca.scoring.statistics import format_difference, paired_difference
 
 file, baseline, *models = sys.argv[1:]
 scores = pd.read_csv(file).query("region in ('WT', 'TC', 'ET')")
@@ -20,4 +19,4 @@ print(f"{baseline}: {dice[baseline].mean(axis=None):.3f}")
 for name in models:
     found = paired_difference(dice[name], dice[baseline], cases, comparisons=len(models))
     seeds = f", which about {found.seeds_to_settle} seeds would settle" if found.seeds_to_settle else ""
-    print(f"{name}: {dice[name].mean(axis=None):.3f}, {points(found)}, {found.verdict}{seeds}")
+    print(f"{name}: {dice[name].mean(axis=None):.3f}, {format_difference(found)}, {found.verdict}{seeds}")

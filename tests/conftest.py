@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import DATASET, FOLDERS, NEEDS_GPU, edit, run
 from hypothesis import settings
-from preprocessed import trainer_factory
 
 from nnunet_mmmsca.brats.phantoms import write_phantom
 from nnunet_mmmsca.cli.main import main
-from nnunet_mmmsca.inference.postprocessing import PLANS_KEY
+
+from helpers import DATASET, FOLDERS, NEEDS_GPU, run
+from models import write_fitted_model
+from preprocessed import trainer_factory
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -66,15 +67,28 @@ def demo_arguments():
 
 
 @pytest.fixture(scope="session")
-def finished_study(tmp_path_factory, demo_arguments):
-    """One real study, shared by all test processes. Tests that write must take a copy."""
+def made_once(tmp_path_factory):
+    """Returns a folder that `make` has filled, and that all test processes share. Tests that write take a copy."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    folder = base / "a stüdy"
-    with FileLock(base / "study.lock"):
-        if not (base / "study.out").exists():
-            (base / "study.out").write_text(run("mmsca", *demo_arguments, "-o", folder, nnUNet_n_proc_DA="0"))
+
+    def folder(name, make):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                make(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
     return folder
+
+
+@pytest.fixture(scope="session")
+def finished_study(made_once, demo_arguments):
+    def make(folder):
+        output = run("mmsca", *demo_arguments, "-o", folder, nnUNet_n_proc_DA="0")
+        folder.with_name("study.out").write_text(output)
+
+    return made_once("a stüdy", make)
 
 
 @pytest.fixture
@@ -88,12 +102,10 @@ def make_trainer(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def copy_model(finished_study, tmp_path):
+def copy_model(made_once, tmp_path):
     def copy(trainer="MMSCATrainer", to="models"):
-        source = next((finished_study / "nnUNet_results" / DATASET).glob(f"{trainer}__nnUNetPlans*"))
-        model = shutil.copytree(source, tmp_path / to / source.name, ignore=shutil.ignore_patterns("validation"))
-        edit(model / "plans.json", lambda plans: plans.pop(PLANS_KEY))
-        return model
+        (source,) = made_once(trainer, lambda results: write_fitted_model(results, trainer)).glob("*/*")
+        return shutil.copytree(source, tmp_path / to / DATASET / source.name)
 
     return copy
 

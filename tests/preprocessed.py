@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import torch
-from helpers import DATASET, FOLDERS, architecture
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_mmmsca.brats.phantoms import make_phantom
+
+from helpers import DATASET, FOLDERS, architecture
 
 REGIONS = {"labels": {"background": 0, "WT": [1, 2, 3], "TC": [2, 3], "ET": 3}, "regions_class_order": [1, 2, 3]}
 CLASSES = {"labels": {"background": 0, "a": 1, "b": 2, "c": 3}}

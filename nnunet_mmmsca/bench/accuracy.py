@@ -1,67 +1,137 @@
-"""`mmsca bench accuracy`: what the fast path costs in Dice, on a model's own cross-validation cases."""
+"""`mmsca bench accuracy` and `mmsca bench adapt`: benchmarks of Dice."""
 
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
-from nnunet_mmmsca.brats.cases import Found
-from nnunet_mmmsca.brats.labels import REGIONS
-from nnunet_mmmsca.brats.masks import find_masks
-from nnunet_mmmsca.brats.sources import read_source
-from nnunet_mmmsca.cache import Cache
-from nnunet_mmmsca.devices import choose_device
-from nnunet_mmmsca.errors import MMSCAError, listed
-from nnunet_mmmsca.evaluation.paired import paired_difference
+from nnunet_mmmsca.brats.cases import Case, FoundCases
+from nnunet_mmmsca.brats.editions import REGIONS
+from nnunet_mmmsca.brats.labels import find_masks
+from nnunet_mmmsca.brats.options import ConversionOptions
+from nnunet_mmmsca.brats.patients import match_patients
+from nnunet_mmmsca.brats.scans import read_labelled
+from nnunet_mmmsca.brats.sources import open_sources, read_source
+from nnunet_mmmsca.brats.splits import SEED
+from nnunet_mmmsca.errors import MMSCAError, format_names
+from nnunet_mmmsca.inference.model import TrainedModel
 from nnunet_mmmsca.inference.outputs import OutputFolder
 from nnunet_mmmsca.inference.predict import predict_cases
 from nnunet_mmmsca.inference.segmenter import Segmenter
-from nnunet_mmmsca.machine import describe_device
-from nnunet_mmmsca.report.comparison import pair_up
-from nnunet_mmmsca.report.models import Model, read_models, shared_folds
-from nnunet_mmmsca.report.references import describe_cases, find_references
-from nnunet_mmmsca.report.summary import points
+from nnunet_mmmsca.nnunet.folders import FoldName
+from nnunet_mmmsca.scoring.cross_validation import CrossValidation, read_cross_validations
+from nnunet_mmmsca.scoring.metrics import dice_by_region
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
+from nnunet_mmmsca.scoring.statistics import format_difference, format_points, mean_interval, paired_difference
+from nnunet_mmmsca.study.adapt import find_cases, train_on
+from nnunet_mmmsca.training.devices import choose_device, describe_device
+from nnunet_mmmsca.utils.cache import Cache
+from nnunet_mmmsca.utils.tables import format_numbers, markdown_table
 
 
 def bench_accuracy(*, models: Sequence[Path], folds: Sequence[int] | None = None, device: str | None = None) -> str:
     """Predict each fold's validation cases with that fold, and compare with nnU-Net's masks. Returns Markdown."""
     device = choose_device(device)
-    return "\n".join(
-        [
-            f"Mean Dice of WT, TC and ET, with mirroring and without post-processing. {describe_device(device)}.",
-            "",
-            "| Model | Cases | nnU-Net's sliding window | mmsca predict | Difference in points (95%) |",
-            "| --- | ---: | ---: | ---: | ---: |",
-            *(_row(model, shared_folds([model], folds), device) for model in read_models(models)),
-        ]
-    )
+    header = ["Model", "Cases", "nnU-Net's sliding window", "mmsca predict", "Difference in points (95%)"]
+    each = [model for path in models for model in read_cross_validations([path], folds=folds)]
+    caption = f"Mean Dice of WT, TC and ET, with mirroring and without post-processing. {describe_device(device)}."
+    return f"{caption}\n\n{markdown_table(header, [_row(model, device) for model in each])}"
 
 
-def _row(model: Model, folds: Sequence[int], device: str) -> str:
-    predictions = model.predictions(folds)
-    references = find_references(model, predictions, None)
+def _row(model: CrossValidation, device: str) -> list[str]:
     with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as scratch:
-        for fold in folds:
-            segmenter = Segmenter(model.folder, folds=fold, device=device, postprocess=False, allow_unprepared=True)
+        for fold in model.folds:
+            segmenter = Segmenter(
+                model.folder.path, folds=fold, device=device, postprocess=False, allow_unprepared=True
+            )
             predict_cases(segmenter, _scans(model, fold, segmenter), OutputFolder(Path(scratch)))
         masks = find_masks(read_source(Path(scratch)), flag="the header")
-        ours = _mean_dice([Pair(case, reference, masks[case]) for case, reference in references.items()])
-    theirs = _mean_dice(list(pair_up(model, predictions, references).values()))
-    fold_of = pd.Series({case: fold for fold in folds for case in model.folds[fold]})
-    difference = paired_difference(ours, theirs, describe_cases(model, references).assign(fold=fold_of))
-    return f"| {model.name} | {len(ours)} | {theirs.mean():.4f} | {ours.mean():.4f} | {points(difference)} |"
+        ours = _mean_dice([Pair(case, reference, masks[case]) for case, reference in model.references.items()])
+    theirs = _mean_dice(list(model.pairs.values()))
+    difference = format_difference(paired_difference(ours, theirs, model.cases))
+    return [model.folder.name, str(len(ours)), *format_numbers([theirs.mean(), ours.mean()], 4), difference]
 
 
-def _scans(model: Model, fold: int, segmenter: Segmenter) -> Found:
-    sources = [read_source(images) for raw in model.sibling("nnUNet_raw") if (images := raw / "imagesTr").is_dir()]
-    cases = [case for case in segmenter.find(sources[:1]).cases if case.name in model.folds[fold]]
-    if missing := model.folds[fold].keys() - {case.name for case in cases}:
-        raise MMSCAError(f"imagesTr in nnUNet_raw lacks the scans of {listed(missing)}.")
-    return Found(cases)
+def _scans(model: CrossValidation, fold: int, segmenter: Segmenter) -> FoundCases:
+    folders = [raw / "imagesTr" for raw in model.folder.dataset_folders("nnUNet_raw") if (raw / "imagesTr").is_dir()]
+    found = segmenter.find([read_source(folder) for folder in folders[:1]])
+    cases = [case for case in found.cases if case.name in model.finished[fold]]
+    if missing := model.finished[fold].keys() - {case.name for case in cases}:
+        raise MMSCAError(f"imagesTr in nnUNet_raw lacks the scans of {format_names(missing)}.")
+    return FoundCases(cases)
 
 
 def _mean_dice(pairs: Sequence[Pair]) -> pd.Series:
     scores = score_pairs(pairs, Cache({})).cases
     return scores[scores["region"].isin(REGIONS)].groupby("case")["dice"].mean()
+
+
+def bench_adapt(
+    *,
+    source: Path,
+    model: Path,
+    folds: Sequence[FoldName] | None = None,
+    patients: int = 5,
+    draws: int = 1,
+    device: str | None = None,
+) -> str:
+    """Each draw adapts on other patients and scores the rest. Returns Markdown."""
+    device, loaded = choose_device(device), TrainedModel.load(model, folds=folds)
+    raw = next((folder for folder in loaded.folder.dataset_folders("nnUNet_raw") if folder.is_dir()), None)
+    if raw is None:
+        raise MMSCAError(f"nnUNet_raw must hold {loaded.plans.dataset_name}, so that its patients can be left out.")
+    with (
+        tempfile.TemporaryDirectory(prefix="mmsca-bench-") as scratch,
+        open_sources([source], output=Path(scratch)) as opened,
+    ):
+        found = find_cases(opened, loaded, ConversionOptions()).cases
+        matches = match_patients(found, opened, dataset=raw, channels=loaded.channels)
+        cases = [case for case in found if not matches[case.name].in_dataset]
+        patient = pd.Series({case.name: matches[case.name].patient for case in cases}, dtype=object)
+        order = np.random.RandomState(SEED).permutation(patient.unique())
+        if min(patients, draws) < 1 or len(order) < max(patients + 1, patients * draws):
+            raise MMSCAError(
+                f"The model has not seen {len(order)} patients: too few for {draws} × {patients} and more."
+            )
+        unadapted, rows, means = _dice_by_case(model, cases, loaded, device), [], []
+        for draw in range(draws):
+            few = order[draw * patients : (draw + 1) * patients]
+            shown, scored = ([case for case in cases if (patient[case.name] in few) == side] for side in (True, False))
+            adapted, alone = (
+                _dice_by_case(
+                    train_on(
+                        shown, loaded, Path(scratch, f"{draw}{from_scratch}"), device=device, from_scratch=from_scratch
+                    ),
+                    scored,
+                    loaded,
+                    device,
+                )
+                for from_scratch in (False, True)
+            )
+            means.append([each.mean() for each in (unadapted[adapted.index], alone, adapted)])
+            gains = [format_points(means[-1][-1] - peer) for peer in means[-1][:2]]
+            rows.append([str(draw + 1), str(len(scored)), *(f"{mean:.3f}" for mean in means[-1]), *gains])
+    table = pd.DataFrame(means)
+    gains = [
+        format_difference(mean_interval(table[2] - table[peer], table.index.to_series(), comparisons=2))
+        for peer in (0, 1)
+    ]
+    rows += [["All", "", *(f"{mean:.3f}" for mean in table.mean()), *gains]] if draws > 1 else []
+    header = ["Draw", "Cases", "Unadapted", "On those alone", "Adapted", "Against unadapted", "Against alone"]
+    return (
+        f"Mean Dice of {', '.join(REGIONS)} after training on {patients} patients, without mirroring or "
+        f"post-processing. Intervals are over the draws, and hold 95% across the row. {describe_device(device)}.\n\n"
+        + markdown_table(header, rows)
+    )
+
+
+def _dice_by_case(folder: Path, cases: Sequence[Case], source: TrainedModel, device: str) -> pd.Series:
+    segmenter = Segmenter(folder, folds=source.folds, device=device, mirror=False, postprocess=False)
+    scores = {}
+    for case in cases:
+        scan, tissues = read_labelled(case)
+        predicted = segmenter.run(segmenter.prepare(scan, segmenter.edition_for(None, wanted=None))).tissues
+        scores[case.name] = np.mean(list(dice_by_region(tissues, predicted, REGIONS).values()))
+    return pd.Series(scores)

@@ -11,17 +11,17 @@ import nibabel
 import numpy as np
 import surface_distance
 
-from nnunet_mmmsca.brats.editions import BRATS_SHAPE
-from nnunet_mmmsca.brats.labels import REGIONS
-from nnunet_mmmsca.brats.masks import find_masks
+from nnunet_mmmsca.brats.editions import BRATS_SHAPE, REGIONS
+from nnunet_mmmsca.brats.labels import find_masks
 from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.evaluation.overlap import region_mask
-from nnunet_mmmsca.machine import describe_machine
 from nnunet_mmmsca.scoring.evaluate import evaluate, pair_masks
+from nnunet_mmmsca.scoring.metrics import region_mask
 from nnunet_mmmsca.scoring.pairs import Pair
+from nnunet_mmmsca.utils.machine import describe_machine
+from nnunet_mmmsca.utils.tables import format_numbers, markdown_table
 
 GENERATED_CASES = 3
 FALSE_LESIONS = 50
@@ -43,19 +43,16 @@ def bench_evaluate(*, reference: Path | None = None, prediction: Path | None = N
     hd95 = ours.set_index(["case", "region"])["hd95"]
     gap = max((abs(hd95[key] - value) for key, value in theirs.items()), default=0.0)
     rows = {"surface-distance: HD95 only": peer, "mmsca evaluate: every score": first, "mmsca evaluate, rerun": again}
-    return "\n".join(
+    table = markdown_table(
+        ["Scorer", "Core-seconds a case", "Seconds a case", "Speed, by core-seconds"],
         [
-            f"{len(pairs)} {data} cases. {describe_machine('surface-distance', 'scipy', 'numpy')}.",
-            "",
-            "| Scorer | Core-seconds a case | Seconds a case | Speed, by core-seconds |",
-            "| --- | ---: | ---: | ---: |",
-            *(
-                f"| {name} | {core / len(pairs):.3f} | {wall / len(pairs):.3f} | {peer[0] / core:.1f}× |"
-                for name, (core, wall) in rows.items()
-            ),
-            "",
-            f"The {len(theirs)} values of HD95 that both compute differ by at most {gap:.1e} mm.",
-        ]
+            [name, *format_numbers([core / len(pairs), wall / len(pairs)]), f"{peer[0] / core:.1f}×"]
+            for name, (core, wall) in rows.items()
+        ],
+    )
+    return (
+        f"{len(pairs)} {data} cases. {describe_machine('surface-distance', 'scipy', 'numpy')}.\n\n{table}\n\n"
+        f"The {len(theirs)} values of HD95 that both compute differ by at most {gap:.1e} mm."
     )
 
 

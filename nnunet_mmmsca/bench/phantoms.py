@@ -10,12 +10,13 @@ from nnunet_mmmsca.brats.editions import BRATS_SHAPE
 from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.brats.splits import FOLDS
-from nnunet_mmmsca.files import read_json, write_json
+from nnunet_mmmsca.nnunet.folders import ModelFolder
+from nnunet_mmmsca.nnunet.plans import Experiment
 from nnunet_mmmsca.study import prepare
-from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.training.lookup import build_network, find_trainer
+from nnunet_mmmsca.training.lookup import find_trainer, planned_network
+from nnunet_mmmsca.utils.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +31,19 @@ def plan_on_phantoms(workspace: Workspace, options: StudyOptions) -> Experiment:
 
 def write_untrained(workspace: Workspace, experiment: Experiment, trainer: str, folds: Sequence[str]) -> Path:
     """A model folder. The time that a network takes does not depend on its weights."""
-    plans, dataset = experiment.plans, read_json(workspace.raw / "dataset.json")
-    model = workspace.root / f"{trainer}__{plans.plans_name}__{experiment.name}"
-    for fold in folds:
-        (model / f"fold_{fold}").mkdir(parents=True, exist_ok=True)
+    plans, dataset = experiment.plans, experiment.dataset
+    model = ModelFolder.named(workspace.root, trainer, plans.plans_name, experiment.name)
+    for fold in map(model.fold, folds):
+        fold.path.mkdir(parents=True, exist_ok=True)
         checkpoint = {
-            "network_weights": build_network(
+            "network_weights": planned_network(
                 find_trainer(trainer), plans, experiment.configuration, dataset
             ).state_dict(),
             "init_args": {"configuration": experiment.name},
             "trainer_name": trainer,
             "inference_allowed_mirroring_axes": (0, 1, 2),
         }
-        torch.save(checkpoint, model / f"fold_{fold}" / "checkpoint_final.pth")
-    write_json(model / "plans.json", plans.plans)
-    write_json(model / "dataset.json", dataset)
-    return model
+        torch.save(checkpoint, fold.checkpoint())
+    write_json(model.plans_file, plans.plans)
+    write_json(model.dataset_file, dataset)
+    return model.path

@@ -1,4 +1,4 @@
-"""`mmsca bench predict`: our whole command beside `nnUNetv2_predict`, from files to files."""
+"""`mmsca bench predict` and `mmsca bench models`: the time from files to a mask."""
 
 import itertools
 import logging
@@ -20,12 +20,16 @@ from nnunet_mmmsca.bench.phantoms import plan_on_phantoms, write_untrained
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Volume, compress
-from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.inference.segmenter import Segmenter
-from nnunet_mmmsca.machine import describe_device, describe_machine
+from nnunet_mmmsca.nnunet.folders import NNUNET_FOLDERS, ModelFolder
 from nnunet_mmmsca.study.options import StudyOptions
-from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, NNUNET_FOLDERS, Workspace
+from nnunet_mmmsca.study.workspace import DATASET_ID, Workspace
+from nnunet_mmmsca.training.devices import choose_device, describe_device
+from nnunet_mmmsca.training.lookup import find_trainer, network_size, training_bytes
+from nnunet_mmmsca.training.names import expand_sets
+from nnunet_mmmsca.utils.machine import describe_machine
+from nnunet_mmmsca.utils.tables import format_shape, markdown_table
 
 log = logging.getLogger(__name__)
 
@@ -66,14 +70,14 @@ def bench_predict(
         agreement = _agreement(scratch.root / f"{PEER} {counts[-1]}", scratch.root / f"{OURS} {counts[-1]}", segmenter)
     return "\n".join(
         [
-            f"{used.name}, {'given' if model else 'untrained'}: patch {_sizes(loaded.configuration.patch_size)}, "
+            f"{used.name}, {'given' if model else 'untrained'}: patch {format_shape(loaded.configuration.patch_size)}, "
             f"{len(loaded.networks)} folds, {'with' if mirror else 'no'} mirroring. "
-            f"{'Given' if source else 'Generated'} scans of {_sizes(shape)}.",
+            f"{'Given' if source else 'Generated'} scans of {format_shape(shape)}.",
             f"{describe_device(device)}; {describe_machine('torch', 'nnunetv2')}.",
             "",
-            *_table(costs[PEER], costs[OURS], cases),
+            _table(costs[PEER], costs[OURS], cases),
             # An untrained network's labels are noise, which any shift of its input changes.
-            *[f"\n{agreement:.1%} of the voxels that either command labels get the same label."] * bool(model),
+            *([f"\n{agreement:.1%} of the voxels that either command labels get the same label."] if model else []),
         ]
     )
 
@@ -99,10 +103,10 @@ def _commands(
     scratch: Workspace, model: Path, folds: Sequence[str], device: str, *, mirror: bool
 ) -> dict[str, list[str]]:
     """The peer finds a model only in `nnUNet_results`, by the parts of its name."""
-    linked = scratch.root / "nnUNet_results" / DATASET / "Trainer__Plans__Configuration"
+    linked = ModelFolder.named(scratch.results, "Trainer", "Plans", "Configuration").path
     linked.parent.mkdir(parents=True, exist_ok=True)
     linked.symlink_to(model.absolute(), target_is_directory=True)
-    shared = ["-f", *folds, "-device", device, *["--disable_tta"] * (not mirror)]
+    shared = ["-f", *folds, "-device", device, *([] if mirror else ["--disable_tta"])]
     return {
         OURS: ["mmsca", "predict", "-m", str(linked), *shared, "--no-postprocessing"],
         PEER: [PEER, "-d", str(DATASET_ID), "-tr", "Trainer", "-p", "Plans", "-c", "Configuration", *shared, "-i"],
@@ -142,18 +146,61 @@ def _agreement(theirs: Path, ours: Path, segmenter: Segmenter) -> float:
     return same / labelled if labelled else 1
 
 
-def _table(peer: list[_Cost], ours: list[_Cost], cases: int) -> list[str]:
+def _table(peer: list[_Cost], ours: list[_Cost], cases: int) -> str:
     rows = {"Whole command, one case (s)": [costs[0].seconds for costs in (peer, ours)]}
     if cases:
         rows[f"Each of {cases} more cases (s)"] = [(c[1].seconds - c[0].seconds) / cases for c in (peer, ours)]
     for count, *both in zip((1, 1 + cases), peer, ours, strict=False):
         rows[f"Peak memory of the host, {count} cases (GiB)"] = [cost.peak_bytes / 2**30 for cost in both]
-    return [
-        f"| Measure | {PEER} | {OURS} | Ratio |",
-        "| --- | ---: | ---: | ---: |",
-        *(f"| {title} | {theirs:,.2f} | {own:,.2f} | {theirs / own:.2f}× |" for title, (theirs, own) in rows.items()),
-    ]
+    cells = [[title, f"{theirs:,.2f}", f"{own:,.2f}", f"{theirs / own:.2f}×"] for title, (theirs, own) in rows.items()]
+    return markdown_table(["Measure", PEER, OURS, "Ratio"], cells)
 
 
-def _sizes(values: Sequence[int]) -> str:
-    return "×".join(map(str, values))
+def bench_models(
+    *, trainers: Sequence[str] = ("rivals",), preset: str | None = None, mirror: bool = True, device: str | None = None
+) -> str:
+    """Count and time untrained networks on a generated scan of BraTS size, and return the result as Markdown."""
+    device, names = choose_device(device), expand_sets(trainers)
+    for name in names:
+        find_trainer(name)
+    rows, notes = [], []
+    with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as folder, (scratch := Workspace(Path(folder))).claimed():
+        experiment = plan_on_phantoms(scratch, StudyOptions(preset=preset))
+        dataset, case = experiment.dataset, min((scratch.root / "phantoms").iterdir())
+        for name in names:
+            log.info("Timing %s.", name)
+            try:
+                planned = name, experiment.plans.plans, experiment.name, dataset
+                (parameters, flops), memory = network_size(*planned), training_bytes(*planned)
+                segmenter = Segmenter(write_untrained(scratch, experiment, name, ["0"]), device=device, mirror=mirror)
+            except MMSCAError as error:
+                notes.append(f"{name} is left out. {error}")
+                continue
+            seconds = _seconds_per_scan(segmenter, case)
+            rows.append(
+                [name, f"{parameters / 1e6:.1f}", f"{flops / 1e9:,.1f}", f"{memory / 2**30:.2f}", f"{seconds:.1f}"]
+            )
+    configuration = experiment.configuration
+    return "\n".join(
+        [
+            f"{experiment.name}: patch {format_shape(configuration.patch_size)}, "
+            f"batch {configuration.batch_size}; one fold, {'with' if mirror else 'no'} mirroring.",
+            f"{describe_device(device)}; {describe_machine('torch', 'nnunetv2')}.",
+            "",
+            markdown_table(
+                ["Trainer", "Parameters (M)", "GFLOPs a patch", "Training memory (GiB)", "Seconds a scan"], rows
+            ),
+            "",
+            "Memory is counted, not measured: the float32 tensors that one batch keeps for its backward pass. "
+            "The time is Segmenter's, from files to a mask.",
+            *notes,
+        ]
+    )
+
+
+def _seconds_per_scan(segmenter: Segmenter, case: Path) -> float:
+    if segmenter.device.type != "cpu":
+        segmenter(case)  # The first scan loads the GPU's kernels.
+    start = time.perf_counter()
+    segmenter(case)
+    return time.perf_counter() - start

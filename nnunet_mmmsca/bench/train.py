@@ -13,18 +13,18 @@ from pathlib import Path
 from nnunet_mmmsca.bench.phantoms import plan_on_phantoms
 from nnunet_mmmsca.bench.train_worker import Job, Timing
 from nnunet_mmmsca.brats.splits import FOLDS
-from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json, write_json
-from nnunet_mmmsca.machine import describe_device, describe_machine
-from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.nnunet.config import Schedule
+from nnunet_mmmsca.nnunet.plans import Experiment
 from nnunet_mmmsca.study import prepare
-from nnunet_mmmsca.study.configure import Experiment
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.workspace import Workspace
+from nnunet_mmmsca.training.devices import choose_device, describe_device
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.training.lookup import find_trainer
-from nnunet_mmmsca.training.schedule import Schedule
+from nnunet_mmmsca.utils.files import read_json, write_json
+from nnunet_mmmsca.utils.machine import describe_machine, usable_cores
+from nnunet_mmmsca.utils.tables import format_shape, markdown_table
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def bench_train(
             for name, trainer in classes.items()
         }
     data = f"{FOLDS} generated cases of BraTS size, few enough to be cached" if dataset_id is None else job.dataset
-    return "\n".join([_setting(experiment, data, device), "", *_table(timings, device)])
+    return f"{_setting(experiment, data, device)}\n\n{_table(timings, device)}"
 
 
 def _worker_counts(trainer: type, device: str) -> list[int]:
@@ -95,7 +95,7 @@ def _run(job: Job, scratch: Path) -> list[Timing]:
 def _setting(experiment: Experiment, data: str, device: str) -> str:
     configuration = experiment.configuration
     return (
-        f"{experiment.name} on {data}: patch {'×'.join(map(str, configuration.patch_size))}, "
+        f"{experiment.name} on {data}: patch {format_shape(configuration.patch_size)}, "
         f"batch {configuration.batch_size}.\n{describe_device(device)}; {describe_machine('torch', 'nnunetv2')}."
     )
 
@@ -105,7 +105,7 @@ def _epoch(timing: Timing) -> float:
     return full.num_iterations_per_epoch * timing.training + full.num_val_iterations_per_epoch * timing.validation
 
 
-def _table(timings: dict[str, list[Timing]], device: str) -> list[str]:
+def _table(timings: dict[str, list[Timing]], device: str) -> str:
     best = {name: min(tried, key=_epoch) for name, tried in timings.items()}
     measures = {
         "Epoch of 250 + 50 iterations (s)": _epoch,
@@ -114,13 +114,10 @@ def _table(timings: dict[str, list[Timing]], device: str) -> list[str]:
     }
     if device == "cuda":
         measures["Peak GPU memory (MiB)"] = lambda timing: timing.memory_bytes / 2**20
-    lines = [f"| Measure | {' | '.join(best)} |", "| --- |" + " ---: |" * len(best)]
+    rows = []
     for title, value in measures.items():
         peer, *ours = map(value, best.values())
-        lines.append(f"| {title} | {' | '.join([f'{peer:,.1f}', *(f'{v:,.1f} ({peer / v:.2f}×)' for v in ours)])} |")
+        rows.append([title, f"{peer:,.1f}", *(f"{own:,.1f} ({peer / own:.2f}×)" for own in ours)])
     tried = ", ".join(f"{_epoch(timing):,.1f} s with {timing.workers}" for timing in timings[PEER])
-    return [
-        *lines,
-        "",
-        f"A ratio is {PEER}'s figure over ours, at its best worker count. Its epoch took {tried} workers.",
-    ]
+    note = f"A ratio is {PEER}'s figure over ours, at its best worker count. Its epoch took {tried} workers."
+    return f"{markdown_table(['Measure', *best], rows)}\n\n{note}"

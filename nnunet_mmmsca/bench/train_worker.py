@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-from nnunet_mmmsca.files import read_json, write_json
-from nnunet_mmmsca.parallel import usable_cores
+from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.training.engine.trainer import to_device
-from nnunet_mmmsca.training.safe import close_loader
+from nnunet_mmmsca.training.resumable import Batch
+from nnunet_mmmsca.utils.files import read_json, write_json
+from nnunet_mmmsca.utils.machine import usable_cores
 
 WARM_UP_ITERATIONS = 50  # More than nnU-Net's loader can have queued: 2 × 8 batches and one for each of 16 workers.
 MIN_ITERATIONS = 3
@@ -60,7 +61,7 @@ def measure(job: Job) -> list[Timing]:
     return [Timing(workers, training, validation, step, peak) for workers, training, validation, peak in loaded]
 
 
-def _with_loaders(trainer: Any, seconds: float, *, first: bool) -> tuple[float, float, dict[str, Any], int]:
+def _with_loaders(trainer: nnUNetTrainer, seconds: float, *, first: bool) -> tuple[float, float, Batch, int]:
     training, validation = trainer.get_dataloaders()
     device = trainer.device
 
@@ -83,8 +84,8 @@ def _with_loaders(trainer: Any, seconds: float, *, first: bool) -> tuple[float, 
         validate()
         per_validation = _mean_seconds(validate, device, seconds=seconds / 2, at_most=50)
     batch = next(training)
-    close_loader(training)
-    close_loader(validation)
+    upstream.close_loader(training)
+    upstream.close_loader(validation)
     return per_training, per_validation, batch, peak
 
 

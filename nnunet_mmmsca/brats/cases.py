@@ -1,14 +1,16 @@
 """The cases in the sources, each with one file for each of its parts."""
 
+from __future__ import annotations
+
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nnunet_mmmsca.brats.descriptions import described_channels, described_patient
-from nnunet_mmmsca.brats.doubts import Neighbours
+from nnunet_mmmsca.brats.dataset_json import described_channels, described_patient
 from nnunet_mmmsca.brats.editions import (
     CHANNELS,
     DECATHLON,
@@ -19,18 +21,27 @@ from nnunet_mmmsca.brats.editions import (
     official_name,
     require_edition,
 )
-from nnunet_mmmsca.brats.labelling import LabelConflictError, LabelResolver
-from nnunet_mmmsca.brats.layouts import Group, format_advice, merge, passed_over
-from nnunet_mmmsca.brats.names import MASK, STACK, as_bids, classify, image_stem, is_case_name
+from nnunet_mmmsca.brats.labels import LabelConflictError, LabelResolver
+from nnunet_mmmsca.brats.layouts import CaseFiles, format_advice, merge_cases, unused_scans
+from nnunet_mmmsca.brats.mask_header import read_mask_header
+from nnunet_mmmsca.brats.names import MASK, STACK, as_bids, classify_file, image_stem, is_case_name, patient_named
 from nnunet_mmmsca.brats.options import ConversionOptions
-from nnunet_mmmsca.brats.schemes import Scheme, mapped_scheme
+from nnunet_mmmsca.brats.schemes import LabelScheme, parse_label_map
 from nnunet_mmmsca.brats.sources import Source
-from nnunet_mmmsca.errors import MMSCAError, listed
+from nnunet_mmmsca.errors import MMSCAError, format_names
+from nnunet_mmmsca.utils.cache import file_digest
 
 log = logging.getLogger(__name__)
 
 _TRAINING = re.compile(r"train|^[HL]GG$|^imagesTr$", re.IGNORECASE)
 _HELD_BACK = re.compile(r"valid|test", re.IGNORECASE)
+
+
+_NO_SEQUENCE = re.compile(r"seg|mask|label|pred|dwi|adc|swi|dti", re.IGNORECASE)
+
+
+class MissingFileError(MMSCAError):
+    """A case lacks a sequence or its mask."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,7 @@ class Case:
     edition: Edition | None = None
     stack: tuple[str, ...] = ()  # The order of the channels, if they share one 4D file.
     mask: Path | None = None
-    scheme: Scheme | None = None
+    scheme: LabelScheme | None = None
     patient: str | None = None
     may_lack: bool = False  # Whether a sequence may be absent: without a file, or all zeros.
     patient_above: str | None = None  # In a table whose blank cells may mean "as above".
@@ -49,17 +60,21 @@ class Case:
     def files(self) -> list[Path]:
         return [*dict.fromkeys(self.images.values()), *([self.mask] if self.mask else [])]
 
+    def digest(self) -> str:
+        return file_digest(*self.files)
+
 
 @dataclass
-class Found:
+class FoundCases:
     """Sorted by name."""
 
     cases: list[Case] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
     unlabelled: list[str] = field(default_factory=list)
     held_out: list[str] = field(default_factory=list)
+    incomplete: list[str] = field(default_factory=list)  # Those whose problem is a missing file.
 
-    def for_training(self) -> "Found":
+    def for_training(self) -> FoundCases:
         """A dataset's test cases stay out of training."""
         names = {case.name for case in self.cases if case.mask and case.mask.parent.name == "labelsTs"}
         return replace(self, cases=[case for case in self.cases if case.name not in names], held_out=sorted(names))
@@ -67,12 +82,12 @@ class Found:
 
 def find_scans(
     sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None, may_lack: bool = False
-) -> Found:
+) -> FoundCases:
     """Cases to segment. `numbering` is the meaning of `_0000` and so on where no `dataset.json` gives it."""
-    found, neighbours = Found(), Neighbours(sources) if may_lack else None
+    found, nearby = FoundCases(), NearbyVolumes(sources) if may_lack else None
     for group, labels in _pooled(sources, (), ()):
         try:
-            images, stack = _images(group, edition := labels.edition(group), channels, numbering, neighbours)
+            images, stack = _images(group, edition := labels.edition(group), channels, numbering, nearby)
             found.cases.append(
                 Case(group.name, images, edition, stack, None, None, group.patient, may_lack, group.patient_above)
             )
@@ -81,19 +96,19 @@ def find_scans(
     return found
 
 
-def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, converted: bool = False) -> Found:
+def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, converted: bool = False) -> FoundCases:
     """Cases to train on. Labels that are unknown or disputed stop everything: skipping such cases mends nothing.
 
     The labels of sources that a stored dataset was `converted` from are not questioned again.
     """
-    found, neighbours = Found(), Neighbours(sources) if options.allow_missing else None
+    found, nearby = FoundCases(), NearbyVolumes(sources) if options.allow_missing else None
     unknown: list[Case] = []
     for group, labels in _pooled(sources, options.editions, options.label_maps):
         try:
             if not group.masks and group.files and not _needs_mask(group, labels.source):
                 found.unlabelled.append(group.name)
                 continue
-            images, stack = _images(group, edition := labels.edition(group), CHANNELS, None, neighbours)
+            images, stack = _images(group, edition := labels.edition(group), CHANNELS, None, nearby)
             if not group.masks:
                 raise _missing(group, edition, [MASK])
             mask, scheme = group.only(group.mask_role), labels.scheme(group, converted=converted)
@@ -106,6 +121,8 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
             raise
         except MMSCAError as error:
             found.problems[group.name] = str(error)
+            if isinstance(error, MissingFileError):
+                found.incomplete.append(group.name)
     if unknown:
         raise MMSCAError(
             f"Cannot tell what the labels of {unknown[0].name} in {unknown[0].mask} mean ({len(unknown)} such cases): "
@@ -118,7 +135,7 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
 def case_of_files(images: Mapping[str, Path], name: str | None = None) -> Case:
     """Named after the first file, unless a `name` is given."""
     paths = {channel: path.absolute() for channel, path in images.items()}
-    names = {channel: (found := classify(path, path.parent)) and as_bids(found) for channel, path in paths.items()}
+    names = {channel: (found := classify_file(path, path.parent)) and as_bids(found) for channel, path in paths.items()}
     for channel, named in names.items():
         if named and named.role in (*CHANNELS, MASK) and named.role != channel:
             log.warning("%s is given as %s, but is named like %s.", named.path, channel, named.role)
@@ -135,22 +152,22 @@ class _SourceLabels:
     resolver: LabelResolver
     given_edition: Edition | None
 
-    def scheme(self, group: Group, *, converted: bool) -> Scheme | None:
+    def scheme(self, group: CaseFiles, *, converted: bool) -> LabelScheme | None:
         if not converted:
             return self.resolver.scheme(group)
         with suppress(LabelConflictError):
             if scheme := self.resolver.scheme(group):
                 return scheme
         edition = self.edition(group)  # A dataset of format 1 took the flag's word, or else the name's.
-        return self.resolver.given or (Scheme.of_edition(edition) if edition else None)
+        return self.resolver.given or (LabelScheme.of_edition(edition) if edition else None)
 
-    def edition(self, group: Group) -> Edition | None:
+    def edition(self, group: CaseFiles) -> Edition | None:
         return self.given_edition or self.resolver.edition(group)
 
 
 def _pooled(
     sources: Sequence[Source], editions: Sequence[str], label_maps: Sequence[str]
-) -> list[tuple[Group, _SourceLabels]]:
+) -> list[tuple[CaseFiles, _SourceLabels]]:
     """Each case once, with the source that its mask comes from."""
     first: dict[str, _SourceLabels] = {}
     ranks: dict[str, tuple[bool, bool]] = {}
@@ -158,28 +175,28 @@ def _pooled(
     for source, edition, label_map in zip(sources, *choices, strict=True):
         _require_cases(source)
         chosen = require_edition(edition) if edition else None
-        given = mapped_scheme(label_map) if label_map else Scheme.of_edition(chosen) if chosen else None
+        given = parse_label_map(label_map) if label_map else LabelScheme.of_edition(chosen) if chosen else None
         flag = "--label-map" if label_map else "--edition" if edition else "--edition or --label-map"
         labels = _SourceLabels(source, LabelResolver(source.groups, given=given, flag=flag), chosen)
         for group in source.groups:
             rank = (MASK in group.files, bool(group.masks))  # As `Group.masks` chooses among the sources' masks.
             if rank > ranks.setdefault(key := group.name.casefold(), rank) or key not in first:
                 first[key], ranks[key] = labels, rank
-    groups = merge(group for source in sources for group in source.groups)
+    groups = merge_cases(group for source in sources for group in source.groups)
     return [(group, first[key]) for key, group in sorted(groups.items(), key=lambda item: item[1].name)]
 
 
 def _require_cases(source: Source) -> None:
-    others = [str(path.relative_to(source.path.parent)) for path in passed_over(source.files, source.groups)]
+    others = [str(path.relative_to(source.path.parent)) for path in unused_scans(source.files, source.groups)]
     advice = f"{format_advice(source.files)} A CSV of paths can name any files."
     if not any(group.has_images or group.problem for group in source.groups):
         raise MMSCAError(
             f"{source.given} holds no BraTS case: no file in it is named like BraTS2021_00000_t1.nii.gz, "
             "BraTS-GLI-00000-000-t1n.nii.gz, CASE/t1.nii.gz, t1/CASE.nii.gz or CASE_0000.nii.gz."
-            + (f" It has {listed(others, most=5)}.{advice}" if others else "")
+            + (f" It has {format_names(others, most=5)}.{advice}" if others else "")
         )
     if others:
-        log.warning("Passing over scans that are not named as part of a case: %s.%s", listed(others), advice)
+        log.warning("Passing over scans that are not named as part of a case: %s.%s", format_names(others), advice)
 
 
 def _per_source(values: Sequence[str], sources: Sequence[Source], flag: str) -> list[str | None]:
@@ -192,13 +209,13 @@ def _per_source(values: Sequence[str], sources: Sequence[Source], flag: str) -> 
 
 
 def _images(
-    group: Group,
+    group: CaseFiles,
     edition: Edition | None,
     channels: Sequence[str],
     numbering: Sequence[str] | None,
-    neighbours: Neighbours | None,
+    nearby: NearbyVolumes | None,
 ) -> tuple[dict[str, Path], tuple[str, ...]]:
-    """With `neighbours`, a sequence may be absent unless one of them could be it."""
+    """With `nearby`, a sequence may be absent unless one of them could be it."""
     if not group.files:
         raise MMSCAError(group.problem or f"{group.name} has no scan or mask in {group.folder}.")
     digits = sorted(role for role in group.files if role.isdecimal())
@@ -212,19 +229,19 @@ def _images(
         roles = {}
     wanted = {channel: roles.get(channel, channel) for channel in channels}
     if missing := [role for role in wanted.values() if role not in group.files]:
-        if neighbours is None or len(missing) == len(wanted):
+        if nearby is None or len(missing) == len(wanted):
             raise _missing(group, edition, missing)
-        if doubt := neighbours.that_may_be(group, missing):
+        if candidate := nearby.that_may_be(group, missing):
             raise MMSCAError(
-                f"{_missing(group, edition, missing)} If {doubt.name} is that, rename it, or else move it."
+                f"{_missing(group, edition, missing)} If {candidate.name} is that, rename it, or else move it."
             )
-        if other := neighbours.completed_by(group):
+        if other := nearby.completed_by(group):
             raise MMSCAError(f"{group.name} may be a sequence of {other.name}, in {group.folder}. Rename or move it.")
     images = {channel: group.only(role) for channel, role in wanted.items() if role not in missing}
     return images, tuple(roles) if STACK in group.files else ()
 
 
-def _described_channels(group: Group, file: Path, channels: Sequence[str]) -> tuple[str, ...] | None:
+def _described_channels(group: CaseFiles, file: Path, channels: Sequence[str]) -> tuple[str, ...] | None:
     """A model whose own channels have no known names takes the files in their order."""
     described = described_channels(file.parent, group.name)
     if described is None or not set(described).isdisjoint(channels):
@@ -238,7 +255,7 @@ def _described_channels(group: Group, file: Path, channels: Sequence[str]) -> tu
 
 
 def _numbered_channels(
-    group: Group, file: Path, channels: Sequence[str], numbering: Sequence[str] | None
+    group: CaseFiles, file: Path, channels: Sequence[str], numbering: Sequence[str] | None
 ) -> tuple[str, ...]:
     """What `_0000` and so on are. Decathlon cases are split with FLAIR first by some tools, and T1 first by others."""
     if described := _described_channels(group, file, channels):
@@ -258,19 +275,65 @@ def _numbered_channels(
     return tuple(numbering)
 
 
-def _missing(group: Group, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:
+def _missing(group: CaseFiles, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:
     names = {digit: f"{group.name}_000{digit}.nii.gz" for digit in roles if digit.isdecimal()}
     if edition and edition.suffixes:
         suffixes = zip((*CHANNELS, MASK), (*edition.suffixes, MASK_SUFFIX), strict=True)
         names |= {role: edition.file_name(group.name, suffix) for role, suffix in suffixes}
     files = ", ".join(names.get(role, f"its {role} file") for role in roles)
-    return MMSCAError(f"{group.name} is missing {files} in {group.folder}.")
+    return MissingFileError(f"{group.name} is missing {files} in {group.folder}.")
 
 
-def _needs_mask(group: Group, source: Source) -> bool:
+def _needs_mask(group: CaseFiles, source: Source) -> bool:
     """Whether the nearest name that tells, of the case and the folders from there up, is that of a training set."""
     folders = [folder.name for folder in (group.folder, *group.folder.parents) if folder.is_relative_to(source.path)]
     for name in (group.name, *folders):
         if (training := _TRAINING.search(name)) or _HELD_BACK.search(name) or name == "imagesTs":
             return bool(training) and not _HELD_BACK.search(name)
     return False
+
+
+class NearbyVolumes:
+    """The volumes that lie beside each case."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        groups = [group for source in sources for group in source.groups]
+        self._roles = {path: role for group in groups for role, paths in group.files.items() for path in paths}
+        self._partial = {path: g for g in groups if not g.is_complete for paths in g.files.values() for path in paths}
+        self._by_name = {group.name.casefold(): group for group in groups}
+        uses = Counter((path.parent, role) for path, role in self._roles.items())
+        shared = {folder for (folder, _), count in uses.items() if count > 1}
+        self._by_start: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+        for path in (file for source in sources for file in source.files):
+            stem = image_stem(path.name) or ""
+            ends = [match.start() for match in re.finditer(r"[-_. ]", stem)]
+            if path.parent not in shared:
+                ends.append(0)
+            for end in ends if stem else ():
+                self._by_start[path.parent, stem[:end].casefold()].append(path)
+
+    def that_may_be(self, group: CaseFiles, missing: Collection[str]) -> Path | None:
+        """In a folder of one case, any volume. In a folder of several, one whose name starts with the case's."""
+        for start in ("", group.name.casefold()):
+            for path in self._by_start.get((group.folder, start), ()):
+                role, rest = self._roles.get(path), path.name.casefold().removeprefix(group.name.casefold())
+                if start and (other := self._partial.get(path)) and _could_complete(other, group):
+                    return path
+                if (role in missing and role in CHANNELS) or not (
+                    role or _NO_SEQUENCE.search(rest) or read_mask_header(path)
+                ):
+                    return path
+        return None
+
+    def completed_by(self, group: CaseFiles) -> CaseFiles | None:
+        """The case that `CASE_post_t1.nii.gz`, say, may be a sequence of."""
+        starts = (group.name[: match.start()].casefold() for match in re.finditer(r"[-_. ]", group.name))
+        others = (self._by_name[start] for start in starts if start in self._by_name)
+        return next((other for other in others if other.folder == group.folder and _could_complete(group, other)), None)
+
+
+def _could_complete(part: CaseFiles, case: CaseFiles) -> bool:
+    """Whether `part` is named after `case`, not as a visit, and has no more sequences than `case` lacks."""
+    own, others = (len(each.files.keys() & set(CHANNELS)) for each in (part, case))
+    is_visit = patient_named(part.name) is not None and not edition_of(part.name)
+    return part.name != case.name and not is_visit and own > 0 and others > 0 and own + others <= len(CHANNELS)

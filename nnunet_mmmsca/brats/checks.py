@@ -10,7 +10,7 @@ from nnunet_mmmsca.brats.volumes import FLIPS, Scan, Volume, bounding_box
 from nnunet_mmmsca.errors import MMSCAError
 
 SKULL, MISALIGNED = "skull", "misaligned"
-RECIPE = "docs/preparing-scans.md"
+PREPARATION_GUIDE = "docs/preparing-scans.md"
 
 LARGEST_BRAIN_ML = 2300
 FULLEST_VOLUME = 0.8  # A brain fills little over half of even its own bounding box.
@@ -34,7 +34,7 @@ def require_prepared(scan: Scan, *, allow: bool) -> tuple[str, ...]:
         remedy = (
             "Strip the skull from all sequences with one mask" if causes[SKULL] else "Co-register one visit's sequences"
         )
-        raise MMSCAError(f"{cause} {remedy}, as in {RECIPE}. --allow-unprepared uses the scan as it is.")
+        raise MMSCAError(f"{cause} {remedy}, as in {PREPARATION_GUIDE}. --allow-unprepared uses the scan as it is.")
     return tuple(name for name, cause in causes.items() if cause)
 
 

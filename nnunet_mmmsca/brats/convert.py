@@ -5,7 +5,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,28 +15,53 @@ from nnunetv2.dataset_conversion.generate_dataset_json import generate_dataset_j
 from nnunetv2.paths import nnUNet_raw
 from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
 
-from nnunet_mmmsca.brats import placement, records
-from nnunet_mmmsca.brats.cases import Case, Found, find_labelled
+from nnunet_mmmsca.brats.cases import Case, FoundCases, find_labelled
 from nnunet_mmmsca.brats.checks import require_prepared
-from nnunet_mmmsca.brats.editions import ABSENT_KEY, CHANNELS, PATIENTS_KEY, UNPREPARED_KEY
-from nnunet_mmmsca.brats.labels import LabelMode, declare_labels
-from nnunet_mmmsca.brats.likeness import spans_eras
-from nnunet_mmmsca.brats.options import ConversionOptions
-from nnunet_mmmsca.brats.patients import Likeness, PatientIndex, find_aliases, find_copies, likeness_of
-from nnunet_mmmsca.brats.phantoms import PHANTOM_MARK
+from nnunet_mmmsca.brats.dataset_json import (
+    ABSENT_KEY,
+    CONVERSION_FILE,
+    PATIENTS_KEY,
+    SOURCES_FILE,
+    UNPREPARED_KEY,
+    case_files,
+    declare_labels,
+    read_conversion,
+)
+from nnunet_mmmsca.brats.editions import CHANNELS, official_name
+from nnunet_mmmsca.brats.names import grade_of
+from nnunet_mmmsca.brats.options import ConversionOptions, LabelMode
+from nnunet_mmmsca.brats.patients import (
+    PatientIndex,
+    ScanFingerprint,
+    find_aliases,
+    find_copies,
+    fingerprint_scan,
+    spans_eras,
+)
+from nnunet_mmmsca.brats.phantoms import PHANTOM_DESCRIPTION
 from nnunet_mmmsca.brats.scans import read_labelled
 from nnunet_mmmsca.brats.sources import Source, open_sources
+from nnunet_mmmsca.brats.splits import (
+    PAPER_SHARES,
+    Patients,
+    Split,
+    describe_leaks,
+    make_splits,
+    read_splits,
+    split_by_share,
+)
 from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress
-from nnunet_mmmsca.errors import MMSCAError, UnexpectedError, listed, raise_if_any
-from nnunet_mmmsca.files import atomic_folder, write_json
-from nnunet_mmmsca.parallel import try_cases
+from nnunet_mmmsca.errors import MMSCAError, UnexpectedError, format_names, raise_if_any
+from nnunet_mmmsca.utils.cache import format_1_digest
+from nnunet_mmmsca.utils.files import JsonObject, atomic_folder, read_json, write_json
+from nnunet_mmmsca.utils.parallel import map_cases, try_cases
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Converted:
-    likeness: Likeness
+    fingerprint: ScanFingerprint
     files_digest: str
     synthetic: bool
     absent: list[str]
@@ -74,23 +99,23 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
     """Check and convert every case. `folder` appears only if all of them are sound, or the bad ones may be skipped."""
     found = find_labelled(sources, options).for_training()
     aliases = find_aliases(sources)
-    own_splits = placement.own_splits(options.splits, found) if isinstance(options.splits, Path) else []
+    own_splits = _read_given_splits(options.splits, found) if isinstance(options.splits, Path) else []
     index_of = partial(PatientIndex.of_cases, aliases=aliases, similar_names=options.similar_names)
     index_of({case.name: case for case in found.cases}, {})  # Any question about the names comes before the work.
     with atomic_folder(folder) as staged:
         converted, skipped = _convert_cases(found, staged, options)
         cases = {case.name: case for case in found.cases if case.name in converted}
-        likenesses = {name: done.likeness for name, done in converted.items()}
+        fingerprints = {name: done.fingerprint for name, done in converted.items()}
         needed = {name for split in own_splits for side in split.values() for name in side}
-        placement.drop_copies(staged, copies := find_copies(cases, likenesses, aliases, needed=needed))
-        index = index_of(cases, likenesses, settled=cases)
+        _drop_copies(staged, copies := find_copies(cases, fingerprints, aliases, needed=needed))
+        index = index_of(cases, fingerprints, settled=cases)
         patients = sorted([name for name in names if name not in copies] for names in index.patients)
         patient_of = {name: names[0] for names in patients for name in names}
-        test = placement.split(staged, patients, patient_of, own_splits, options)
+        test = _write_splits(staged, patients, patient_of, own_splits, options)
         entries = {
             name: {
                 "edition": case.edition and case.edition.name,
-                "grade": records.grade_of(case.files[-1]) or (aliases[name].grade if name in aliases else None),
+                "grade": grade_of(case.files[-1]) or (aliases[name].grade if name in aliases else None),
                 "patient": patient_of[name],
                 "sha256": converted[name].files_digest,
                 "given_patient": case.patient,
@@ -99,16 +124,16 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
             for name, case in cases.items()
             if name in patient_of
         }
-        write_json(staged / records.SOURCES_FILE, entries)
-        conversion = {"settings": records.settings_of(options), "skipped": skipped, "copies": copies}
-        write_json(staged / records.CONVERSION_FILE, conversion)
-        _describe(staged, [cases[name] for name in entries], converted, len(test), patient_of, labels=labels)
+        write_json(staged / SOURCES_FILE, entries)
+        conversion = {"settings": _recorded_settings(options), "skipped": skipped, "copies": copies}
+        write_json(staged / CONVERSION_FILE, conversion)
+        _write_dataset_json(staged, [cases[name] for name in entries], converted, len(test), patient_of, labels=labels)
     held_out = f" {len(test)} cases are held out in imagesTs and labelsTs." if test else ""
     log.info("Converted %d cases of %d patients.%s", len(entries), len(patients), held_out)
 
 
 def _convert_cases(
-    found: Found, dataset: Path, options: ConversionOptions
+    found: FoundCases, dataset: Path, options: ConversionOptions
 ) -> tuple[dict[str, _Converted], dict[str, str]]:
     """Returns the sound cases, and the cause of each other."""
     for folder in ("imagesTr", "labelsTr"):
@@ -116,9 +141,11 @@ def _convert_cases(
     if found.held_out:
         log.warning("Leaving out %d cases that a source holds out in labelsTs.", len(found.held_out))
     if found.unlabelled:
-        log.warning("Leaving out %d cases that have no mask: %s.", len(found.unlabelled), listed(found.unlabelled))
+        log.warning(
+            "Leaving out %d cases that have no mask: %s.", len(found.unlabelled), format_names(found.unlabelled)
+        )
     work = partial(
-        _convert_case, dataset, coarse_too=spans_eras(found.cases), allow_unprepared=options.allow_unprepared
+        _convert_case, dataset, with_asymmetry=spans_eras(found.cases), allow_unprepared=options.allow_unprepared
     )
     outcomes = try_cases(work, found.cases, title="Converting")
     raise_if_any([str(outcome) for outcome in outcomes if isinstance(outcome, UnexpectedError)])  # No case is to blame.
@@ -131,7 +158,7 @@ def _convert_cases(
         if any(isinstance(outcome, UnknownLabelError) for outcome in outcomes):
             flags = "--edition or --label-map, once for each source, with auto where its names are right"
             advice = f"If a source has other labels than its names say, give {flags}. {advice}"
-        if any(" is missing " in problem for problem in problems.values()) and not options.allow_missing:
+        if found.incomplete and not options.allow_missing:
             advice += " --allow-missing keeps those that only lack a sequence, for MMSCATrainer_robust."
         raise_if_any(list(problems.values()), advice=advice)
     if not converted:
@@ -148,11 +175,11 @@ def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
     return any(count > 1 and count > schemes.count(scheme) / 4 for scheme, count in odd.items())
 
 
-def _convert_case(dataset: Path, case: Case, *, coarse_too: bool, allow_unprepared: bool) -> _Converted:
+def _convert_case(dataset: Path, case: Case, *, with_asymmetry: bool, allow_unprepared: bool) -> _Converted:
     scan, tissues = read_labelled(case)
     unprepared = require_prepared(scan, allow=allow_unprepared)
     grid = next(iter(scan.values()))
-    *images, labels = placement.case_files(dataset, case.name)
+    *images, labels = case_files(dataset, case.name)
     labels.write_bytes(compress(image := grid.image_of(tissues, in_mm=True)))
     for channel, target in zip(CHANNELS, images, strict=True):
         if channel in scan and not case.stack and _can_copy(scan[channel], like=image):
@@ -161,9 +188,9 @@ def _convert_case(dataset: Path, case: Case, *, coarse_too: bool, allow_unprepar
             voxels = scan[channel].voxels if channel in scan else np.zeros(tissues.shape, np.uint8)
             target.write_bytes(compress(grid.image_of(voxels, in_mm=True)))
     return _Converted(
-        likeness=likeness_of(scan, coarse_too=coarse_too),
-        files_digest=records.files_digest(case),
-        synthetic=grid.header["descrip"] == PHANTOM_MARK,
+        fingerprint=fingerprint_scan(scan, with_asymmetry=with_asymmetry),
+        files_digest=case.digest(),
+        synthetic=grid.header["descrip"] == PHANTOM_DESCRIPTION,
         absent=[channel for channel in CHANNELS if channel not in scan],
         unprepared=unprepared,
     )
@@ -175,7 +202,7 @@ def _can_copy(volume: Volume, *, like: Nifti1Image) -> bool:
     return volume.verbatim and same_zooms and np.array_equal(volume.header.get_best_affine(), like.affine)
 
 
-def _describe(
+def _write_dataset_json(
     dataset: Path,
     cases: Sequence[Case],
     converted: Mapping[str, _Converted],
@@ -187,10 +214,10 @@ def _describe(
     synthetic = any(done.synthetic for done in converted.values())
     if absent := {case.name: lacked for case in cases if (lacked := converted[case.name].absent)}:
         named = [f"{case} ({', '.join(lacked)})" for case, lacked in absent.items()]
-        log.warning("%d cases lack a sequence, which is written as zeros: %s.", len(absent), listed(named))
+        log.warning("%d cases lack a sequence, which is written as zeros: %s.", len(absent), format_names(named))
     if unprepared := {case.name: causes for case in cases if (causes := converted[case.name].unprepared)}:
         named = [f"{case} ({', '.join(causes)})" for case, causes in unprepared.items()]
-        log.warning("%d cases are not prepared as BraTS's are: %s.", len(unprepared), listed(named))
+        log.warning("%d cases are not prepared as BraTS's are: %s.", len(unprepared), format_names(named))
     editions = ", ".join(sorted({case.edition.name if case.edition else "other" for case in cases}))
     scans = Counter(patient_of.values())
     generate_dataset_json(
@@ -208,3 +235,88 @@ def _describe(
         **({UNPREPARED_KEY: unprepared} if unprepared else {}),
         **declare_labels(labels, cavity=any(case.scheme and case.scheme.has_cavity for case in cases)),
     )
+
+
+def _read_given_splits(file: Path, found: FoundCases) -> list[Split]:
+    """Spelt as the sources spell the cases."""
+    known = {name.casefold(): name for name in (*(case.name for case in found.cases), *found.problems)}
+    given = read_splits(file)
+    named = {name for split in given for side in split.values() for name in side}
+    if unknown := [official_name(name) for name in named if name.casefold() not in known]:
+        raise MMSCAError(f"{file} names cases that the sources do not hold: {format_names(unknown)}.")
+    return [{side: [known[name.casefold()] for name in names] for side, names in split.items()} for split in given]
+
+
+def _drop_copies(dataset: Path, copies: Mapping[str, str]) -> None:
+    for name in copies:
+        for file in case_files(dataset, name):
+            file.unlink()
+    if pairs := [f"{name} (as {used})" for name, used in copies.items()]:
+        log.warning(
+            "%d scans are already there under another name, and are used once: %s.", len(pairs), format_names(pairs)
+        )
+
+
+def _write_splits(
+    dataset: Path,
+    patients: Patients,
+    patient_of: Mapping[str, str],
+    own: list[Split],
+    options: ConversionOptions,
+) -> list[str]:
+    """Writes the folds, and returns the cases that it has moved to the test set."""
+    drawn = split_by_share(patients, PAPER_SHARES if options.splits == "paper" else {"test": options.test_fraction})
+    sides = {side: sorted(name for names in group for name in names) for side, group in drawn.items()}
+    if own:
+        folds = [{side: [name for name in names if name in patient_of] for side, names in s.items()} for s in own]
+        if not all(names for fold in folds for names in fold.values()):
+            raise MMSCAError(f"Without the bad cases, a fold of {options.splits} would have an empty side.")
+        leaks = [f"{options.splits} leaks a patient. {leak}" for leak in describe_leaks(folds, patient_of.__getitem__)]
+        if not options.allow_leaks:
+            raise_if_any(leaks, advice="That inflates the scores. Mend the file, or give --allow-leaks to keep it.")
+        for leak in leaks:
+            log.warning("%s", leak)
+        if unused := patient_of.keys() - {name for fold in folds for names in fold.values() for name in names}:
+            log.warning("No fold of %s uses %s.", options.splits, format_names(unused))
+    elif options.splits == "paper":
+        folds = [{"train": sides["train"], "val": sides["val"]}]
+    else:
+        folds = make_splits(drawn["train"]) if len(drawn["train"]) > 1 else []
+    if folds:
+        write_json(dataset / "splits_final.json", folds)
+    for name in sides["test"]:
+        for file, target in zip(case_files(dataset, name), case_files(dataset, name, "Ts"), strict=True):
+            target.parent.mkdir(exist_ok=True)
+            file.rename(target)
+    return sides["test"]
+
+
+def _recorded_settings(options: ConversionOptions) -> JsonObject:
+    """Those that shape the dataset and are not at their defaults. A file of splits counts by its content."""
+    settings = asdict(options) | dict.fromkeys(("skip_bad", "allow_unprepared", "allow_leaks", "similar_names"))
+    if isinstance(options.splits, Path):
+        settings["splits"] = format_1_digest(str(read_splits(options.splits)))
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items() if value}
+
+
+def was_made_from(dataset: Path, sources: Sequence[Source], options: ConversionOptions) -> bool:
+    """Whether the dataset came from exactly these files, patients and settings, wherever the files lie now."""
+    recorded = {official_name(name): entry for name, entry in read_json(dataset / SOURCES_FILE).items()}
+    conversion, found = read_conversion(dataset), find_labelled(sources, options, converted=True).for_training().cases
+    left_out = conversion["skipped"].keys() | conversion["copies"].keys()
+    cases = {case.name: case for case in found if case.name not in left_out}
+    if conversion["settings"] != _recorded_settings(options) or recorded.keys() != cases.keys():
+        return False
+    index = PatientIndex.of_cases(cases, {}, find_aliases(sources), similar_names=options.similar_names, settled=cases)
+    joined = any(len({recorded[name].get("patient") for name in names}) > 1 for names in index.patients)
+    if joined and not options.allow_leaks:  # Older datasets record no patients, and pass.
+        return False
+
+    def is_usable(case: Case) -> bool:
+        require_prepared(read_labelled(case)[0], allow=options.allow_unprepared)
+        return True
+
+    if True in try_cases(is_usable, [case for case in found if case.name in conversion["skipped"]], title="Checking"):
+        return False
+    digests = map_cases(Case.digest, list(cases.values()), title="Checking")
+    return digests == [recorded[name]["sha256"] for name in cases]

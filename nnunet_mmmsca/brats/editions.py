@@ -1,18 +1,46 @@
 """The BraTS editions: how each names its files and numbers its labels."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 
-from nnunet_mmmsca.brats.labels import Tissue
 from nnunet_mmmsca.errors import MMSCAError
+
+Regions = dict[str, tuple[int, ...]]
+
 
 CHANNELS = ("T1", "T1ce", "T2", "Flair")  # The names and order in nnU-Net's own BraTS converters.
 MASK_SUFFIX = "seg"
-PATIENTS_KEY = "mmsca_patients"  # In a dataset.json: the patient of each case that shares one.
-ABSENT_KEY = "mmsca_absent"  # And the sequences that each incomplete case lacks.
-UNPREPARED_KEY = "mmsca_unprepared"  # And what --allow-unprepared let pass in each case.
 BRATS_SHAPE = (240, 240, 155)
+DECATHLON_CHANNELS = ("Flair", "T1", "T1ce", "T2")
+
+
+SUBSETS = {
+    " ".join(kept): kept for size in range(1, len(CHANNELS) + 1) for kept in itertools.combinations(CHANNELS, size)
+}
+
+
+class Tissue(IntEnum):
+    """The values in a converted dataset. As in nnU-Net's own converters, BraTS's 1 and 2 change places."""
+
+    BACKGROUND = 0
+    OEDEMA = 1
+    NECROSIS = 2
+    ENHANCING = 3
+    CAVITY = 4  # Left by a resection. It is no part of the tumour.
+
+
+REGIONS: Regions = {
+    "WT": (Tissue.OEDEMA, Tissue.NECROSIS, Tissue.ENHANCING),
+    "TC": (Tissue.NECROSIS, Tissue.ENHANCING),
+    "ET": (Tissue.ENHANCING,),
+}
+TISSUES: Regions = {"NCR": (Tissue.NECROSIS,), "ED": (Tissue.OEDEMA,)}  # Scored for overlap only.
+CAVITY: Regions = {"RC": (Tissue.CAVITY,)}
+BRATS_REGIONS = REGIONS | TISSUES
+POST_TREATMENT_REGIONS = REGIONS | CAVITY | TISSUES
 
 
 @dataclass(frozen=True)
@@ -63,7 +91,6 @@ EDITIONS = (
     POST_TREATMENT := Edition("2024-GLI", "BraTS-GLI-", *_WITH_CAVITY, rest=r"\d{5}-1\d\d"),
     DECATHLON := Edition("Decathlon", "BRATS_", *_ONE_FILE, rest=r"\d{3}"),
 )
-DECATHLON_CHANNELS = ("Flair", "T1", "T1ce", "T2")
 
 
 def edition_of(case: str) -> Edition | None:

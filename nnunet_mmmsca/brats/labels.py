@@ -1,92 +1,229 @@
-"""What label values mean, in our datasets and in other people's."""
+"""The one resolver of what the values in a mask mean, for training and for scoring.
 
-import re
-from collections.abc import Mapping
-from enum import IntEnum
-from typing import Any, Literal
+The evidence is a flag, the header of a mask from `mmsca predict`, the mask's name, and a `dataset.json`.
+"""
 
-LabelMode = Literal["regions", "classes"]
-Regions = dict[str, tuple[int, ...]]
+import functools
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from nnunet_mmmsca.brats.dataset_json import dataset_folder, nearest_dataset
+from nnunet_mmmsca.brats.editions import (
+    CHANNELS,
+    DECATHLON,
+    EDITIONS,
+    GLIOMA,
+    POST_TREATMENT,
+    Edition,
+    LesionRule,
+    edition_named,
+    edition_of,
+    official_name,
+)
+from nnunet_mmmsca.brats.layouts import CaseFiles, extends_a_case, merge_cases
+from nnunet_mmmsca.brats.mask_header import MaskHeader, read_mask_header, voxel_checksum
+from nnunet_mmmsca.brats.names import BARE_MASK, MASK, classify_file, image_stem
+from nnunet_mmmsca.brats.schemes import LabelScheme, parse_scheme, read_scheme
+from nnunet_mmmsca.brats.sources import Source
+from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.utils.files import read_json
 
-class Tissue(IntEnum):
-    """The values in a converted dataset. As in nnU-Net's own converters, BraTS's 1 and 2 change places."""
-
-    BACKGROUND = 0
-    OEDEMA = 1
-    NECROSIS = 2
-    ENHANCING = 3
-    CAVITY = 4  # Left by a resection. It is no part of the tumour.
-
-
-REGIONS: Regions = {
-    "WT": (Tissue.OEDEMA, Tissue.NECROSIS, Tissue.ENHANCING),
-    "TC": (Tissue.NECROSIS, Tissue.ENHANCING),
-    "ET": (Tissue.ENHANCING,),
-}
-TISSUES: Regions = {"NCR": (Tissue.NECROSIS,), "ED": (Tissue.OEDEMA,)}  # Scored for overlap only.
-CAVITY: Regions = {"RC": (Tissue.CAVITY,)}
-BRATS_REGIONS = REGIONS | TISSUES
-POST_TREATMENT_REGIONS = REGIONS | CAVITY | TISSUES
-
-_REGION_NAMES = {"WT": "whole tumor", "TC": "tumor core", "ET": "enhancing tumor"}
-_TISSUE_NAMES = {Tissue.OEDEMA: "edema", Tissue.NECROSIS: "necrosis", Tissue.ENHANCING: "enhancing tumor"}
-
-_CAVITY_PATTERN = r"cavity|^rc$"
-_REGION_PATTERNS = {"WT": r"whole|^wt$", "TC": r"^(tumou?r)?core$|^tc$", "ET": r"^(gd)?enhanc|^et$"}
-_TISSUE_PATTERNS = {
-    Tissue.OEDEMA: r"edema|^ed$|^snfh$",
-    Tissue.NECROSIS: r"necro|^nonenhanc|^(ncr|net|netc|ncrnet)$",
-    Tissue.ENHANCING: _REGION_PATTERNS["ET"],
-}
+SAMPLED_MASKS = 8
+_OF_REFERENCES = ("labelsTr", "labelsTs", "gt_segmentations")
+_UNTIL_2021 = EDITIONS[0].labels
 
 
-def declare_labels(mode: LabelMode, *, cavity: bool = False) -> dict[str, Any]:
-    """The label entries of a `dataset.json`. nnU-Net paints regions in this order, the smallest last."""
-    tissues = {name: int(tissue) for tissue, name in _TISSUE_NAMES.items()}
-    extra = {"resection cavity": int(Tissue.CAVITY)} if cavity else {}
-    if mode == "classes":
-        return {"labels": {"background": 0} | tissues | extra}
-    return {
-        "labels": {"background": 0} | {name: REGIONS[region] for region, name in _REGION_NAMES.items()} | extra,
-        "regions_class_order": tuple((tissues | extra).values()),
-    }
+class LabelConflictError(MMSCAError):
+    """Two pieces of evidence give one value different meanings."""
 
 
-def declared_values(labels: Mapping[str, Any]) -> Regions:
-    """The `labels` of a `dataset.json` as whole numbers, in their order. nnU-Net also accepts them in quotes."""
-    if all(key.isdecimal() for key in labels):  # The Decathlon's form: {"1": "edema"}.
-        labels = {name: value for value, name in labels.items()}
-    return {
-        name: tuple(sorted(map(int, values))) if isinstance(values, list | tuple) else (int(values),)
-        for name, values in labels.items()
-    }
+class LabelResolver:
+    """For the groups of one source. No case is judged by its own values: low-grade cases lack the enhancing label.
+
+    Args:
+        given: The scheme that a flag states.
+        flag: What to call that flag in a message.
+        predicted: Whether the masks are known to be a model's.
+        any_name: Whether a label 4 shows BraTS's labels also under names that are not BraTS's.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[CaseFiles],
+        *,
+        given: LabelScheme | None = None,
+        flag: str = "a flag",
+        predicted: bool = False,
+        any_name: bool = False,
+    ) -> None:
+        self._groups, self.given, self._flag = [group for group in groups if group.masks], given, flag
+        self._predicted, self._any_name = predicted, any_name
+        self._declared = functools.cache(self._read_declared)
+        self._evidence: dict[Path, tuple[MaskHeader | None, dict[str, LabelScheme]]] = {}
+
+    def edition(self, group: CaseFiles) -> Edition | None:
+        named = edition_of(group.name)
+        return POST_TREATMENT if named is GLIOMA and self._is_post_treatment else named
+
+    def scheme(self, group: CaseFiles) -> LabelScheme | None:
+        """None if nothing tells. A flag chooses between pieces that disagree, but cannot overrule them all."""
+        mask, (written, evidence) = group.masks[0], self._gather(group)
+        if written:
+            header, others = LabelScheme.of_edition(written.edition), (*evidence.values(), self.given)
+            if any(other and other.contradicts(header) for other in others) and _is_unedited(mask, written):
+                evidence = {"its header": header}  # The checksum proves it, wherever the mask has been put.
+            elif not self.given:  # An edited mask may have been renumbered.
+                evidence = {"its header, though it was edited since": header} | evidence
+        if self.given:
+            if evidence and all(self.given.contradicts(scheme, erasing=True) for scheme in evidence.values()):
+                raise self._conflict(
+                    mask,
+                    {self._flag: self.given} | evidence,
+                    "Leave the flag out, or give auto for such a source. If the flag is right, name the masks "
+                    "masks/CASE.nii.gz, away from any dataset.json.",
+                )
+            return self.given
+        if not evidence:
+            return self._by_label_4
+        first, *rest = evidence.values()
+        if any(one.contradicts(other) for one in evidence.values() for other in rest):
+            raise self._conflict(mask, evidence, f"Say which is right with {self._flag}.")
+        return next((other for other in rest if other.labels.items() > first.labels.items()), first)
+
+    def _gather(self, group: CaseFiles) -> tuple[MaskHeader | None, dict[str, LabelScheme]]:
+        """The header's written, and the other evidence by what a message calls it."""
+        if (mask := group.masks[0]) not in self._evidence:
+            evidence, edition = {}, self.edition(group)
+            if (folder := dataset_folder(mask.parent, case=group.name)) and (
+                declared := self._declared(folder / "dataset.json", mask.parent.name in _OF_REFERENCES)
+            ):
+                evidence[str(folder / "dataset.json")] = declared
+            if edition is DECATHLON and not evidence and mask.parent.name == "labelsTr":
+                evidence["its name"] = LabelScheme.of_edition(DECATHLON)
+            elif edition and edition.suffixes and MASK in group.files:  # CASE.nii.gz may have been renumbered.
+                evidence["its name"] = LabelScheme.of_edition(edition)
+                # One that lies further off is not enough to go by, but is enough to doubt the name.
+                if not folder and (further := nearest_dataset(mask.parent)):
+                    declared = self._declared(further / "dataset.json", False)
+                    if declared and declared.is_brats and declared.contradicts(evidence["its name"]):
+                        evidence[str(further / "dataset.json")] = declared
+            self._evidence[mask] = read_mask_header(mask), evidence
+        return self._evidence[mask]
+
+    def _read_declared(self, file: Path, of_references: bool) -> LabelScheme | None:
+        """Other tools write a `dataset.json` too. nnU-Net puts the plans beside the one of its predictions."""
+        if not isinstance(content := read_json(file), dict) or "labels" not in content:
+            return None
+        predicted = not of_references and (self._predicted or file.with_name("plans.json").exists())
+        scheme = read_scheme(file, predicted=predicted)
+        # Labels such as "class 1" name no tissue, and so cannot contradict a flag that does.
+        return None if self.given and self.given.is_brats and not scheme.is_brats else scheme
+
+    @staticmethod
+    def _conflict(mask: Path, evidence: dict[str, LabelScheme], remedy: str) -> LabelConflictError:
+        claims = "; ".join(f"{scheme.describe()} by {source}" for source, scheme in evidence.items())
+        return LabelConflictError(f"The evidence on the labels of {mask} disagrees: {claims}. {remedy}")
+
+    @functools.cached_property
+    def _by_label_4(self) -> LabelScheme | None:
+        """The first mask with enhancing tumour decides, and any later one that contradicts it is an error.
+
+        Tasks since 2023, such as the paediatric one, also have a label 4, and are named `BraTS-…`.
+        """
+        unknown = [group for group in self._groups if self._gather(group) == (None, {})]
+        for group in unknown:
+            early = (edition := edition_of(group.name)) and edition.labels == _UNTIL_2021
+            if not (early or self._any_name) or group.name.lower().startswith("brats-"):
+                return None
+        values = next((each for each in _values_in(unknown) if max(each, default=0) >= 3), set())
+        name = "BraTS 2017–2021, which the first mask with enhancing tumour suggests,"
+        return replace(LabelScheme.of_edition(EDITIONS[0]), name=name) if {4} <= values <= {1, 2, 4} else None
+
+    @functools.cached_property
+    def _is_post_treatment(self) -> bool:
+        """Whether cases that are named as in 2023 are 2024's: most masks use 4, and not in place of 3."""
+        groups = [group for group in self._groups if edition_of(group.name) is GLIOMA and MASK in group.files]
+        sample = groups[:: max(1, len(groups) // SAMPLED_MASKS)]
+        with_4 = [values for values in _values_in(sample if len(sample) > 1 else []) if 4 in values]
+        return any(3 in values for values in with_4) and len(with_4) > len(sample) / 2
 
 
-def declared_regions(labels: Mapping[str, Any]) -> Regions:
-    """The values of WT, TC, ET and any RC under the `labels` of a `dataset.json`. Other datasets keep their own."""
-    own = {name: values for name, values in declared_values(labels).items() if name not in ("background", "ignore")}
-    cavity = {"RC": values} if (values := _values_named(_CAVITY_PATTERN, own)) else {}
-    regions = {region: _values_named(pattern, own) for region, pattern in _REGION_PATTERNS.items()}
-    if all(regions.values()):
-        return regions | cavity
-    tissues = {int(tissue): _values_named(pattern, own) for tissue, pattern in _TISSUE_PATTERNS.items()}
-    if all(tissues.values()):
-        return {
-            region: tuple(sorted({value for part in parts for value in tissues[part]}))
-            for region, parts in REGIONS.items()
-        } | cavity
-    return own
+def _is_unedited(mask: Path, written: MaskHeader) -> bool:
+    return voxel_checksum(Volume.read(mask).voxels) == written.checksum
 
 
-def tissue_named(name: str) -> Tissue | None:
-    patterns = {Tissue.BACKGROUND: "^background$", **_TISSUE_PATTERNS, Tissue.CAVITY: _CAVITY_PATTERN}
-    return next((tissue for tissue, pattern in patterns.items() if _is_named(pattern, name)), None)
+def _values_in(groups: Iterable[CaseFiles]) -> Iterable[set[float]]:
+    for group in groups:
+        with suppress(MMSCAError):  # It is reported with its case.
+            yield Volume.read(group.masks[0]).label_values()
 
 
-def _values_named(pattern: str, labels: Regions) -> tuple[int, ...]:
-    return tuple(sorted({value for name, values in labels.items() if _is_named(pattern, name) for value in values}))
+@dataclass(frozen=True)
+class Mask:
+    path: Path
+    scheme: LabelScheme
+    edition: Edition | None = None  # If it is known to be another than the case's name suggests.
+
+    def beside(self, suffix: str) -> Path:
+        """Return the path of a file with the mask's name and another suffix."""
+        return self.path.with_name(self.path.name.removesuffix(".gz")).with_suffix(suffix)
 
 
-def _is_named(pattern: str, name: str) -> bool:
-    return bool(re.search(pattern, re.sub("[^a-z]", "", name.lower())))
+def find_masks(source: Source, *, labels: str | None = None, flag: str, predicted: bool = False) -> dict[str, Mask]:
+    """By case: the masks of a download, and `CASE.nii.gz` in the source itself. `flag` names what gives `labels`."""
+    groups = _with_masks(source, predicted=predicted)
+    if not groups:
+        raise MMSCAError(f"{source.given} holds no mask named like CASE.nii.gz or CASE_seg.nii.gz.")
+    paths, edition = _one_each(groups), edition_named(labels) if labels else None
+    given = parse_scheme(labels, predicted=predicted) if labels else None
+    resolver, masks = LabelResolver(groups, given=given, flag=flag, predicted=predicted, any_name=True), {}
+    for group in groups:
+        if (scheme := resolver.scheme(group)) is None:
+            raise MMSCAError(
+                f"Cannot tell what the labels in {paths[group.name].parent} mean: there is no dataset.json, and BraTS "
+                f"(1 necrosis, 2 oedema) and nnU-Net use 1 and 2 the other way round. Say which with {flag}."
+            )
+        own_rule = edition if edition and edition.lesions != LesionRule() else None
+        masks[group.name] = Mask(paths[group.name], scheme, own_rule)
+    return dict(sorted(masks.items()))
+
+
+def _with_masks(source: Source, *, predicted: bool) -> list[CaseFiles]:
+    """Beside a download's own mask, `CASE.nii.gz` is an old prediction. Among references it is passed over."""
+    groups = merge_cases(source.groups)
+    masked = {key: group for key, group in groups.items() if group.masks}
+    loose = {path: stem for path in source.files if source.path in (path, path.parent) and (stem := _bare_stem(path))}
+    if predicted and loose:
+        masked = {key: group for key, group in masked.items() if MASK in group.files}
+    if masked:
+        loose = {
+            path: stem
+            for path, stem in loose.items()
+            if (edition_of(stem) or stem.casefold() in groups)
+            and not extends_a_case(stem, groups)
+            and (predicted or stem.casefold() not in masked)
+        }
+    bare = [
+        CaseFiles(official_name(stem), path.parent, {MASK if stem.casefold() in masked else BARE_MASK: [path]})
+        for path, stem in loose.items()
+    ]
+    return list(merge_cases([*masked.values(), *bare]).values())
+
+
+def _bare_stem(path: Path) -> str | None:
+    named = classify_file(path, path.parent)
+    return None if named and named.role in (*CHANNELS, MASK, BARE_MASK) else image_stem(path.name)
+
+
+def _one_each(groups: list[CaseFiles]) -> dict[str, Path]:
+    paths, problems = {}, []
+    for group in groups:
+        try:
+            paths[group.name] = group.only(group.mask_role)
+        except MMSCAError as error:
+            problems.append(str(error))
+    raise_if_any(problems)
+    return paths

@@ -8,17 +8,17 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nnunet_mmmsca.brats.checks import RECIPE
+from nnunet_mmmsca.brats.checks import PREPARATION_GUIDE
 from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
-from nnunet_mmmsca.brats.marks import read_mark
+from nnunet_mmmsca.brats.mask_header import read_mask_header
 from nnunet_mmmsca.brats.names import (
     BARE_MASK,
     MASK,
     ODD_MASK,
     STACK,
-    Named,
+    NamedFile,
     as_bids,
-    classify,
+    classify_file,
     image_stem,
     is_unread_image,
     is_visit,
@@ -32,7 +32,7 @@ _CASE_FOLDER = re.compile(r"BraTS(1[789]_\w+_\d+|20_[a-z]+_\d{3}|2021_\d{5}|-[a-
 
 
 @dataclass
-class Group:
+class CaseFiles:
     """The candidates for each role in one case."""
 
     name: str
@@ -99,12 +99,14 @@ def list_below(source: Path, *, ignore: Iterable[Path] = ()) -> Listing:
     return listing
 
 
-def group_files(listing: Listing, source: Path) -> list[Group]:
+def group_files(listing: Listing, source: Path) -> list[CaseFiles]:
     """Strays are left out. A folder that is named like a case and holds none is a group without files."""
     top = source.parent if source.is_file() else source
-    named = [each for path in listing.files if (each := classify(path, top)) and not _is_prediction(each)]
+    named = [each for path in listing.files if (each := classify_file(path, top)) and not _is_prediction(each)]
     named = _told_apart(_without_copies(_with_bids_joined(named)), top)
-    groups = merge(Group(official_name(n.case), n.folder, {n.role: [n.path]}) for n in _adopt_odd_masks(named))
+    groups = merge_cases(
+        CaseFiles(official_name(n.case), n.folder, {n.role: [n.path]}) for n in _adopt_odd_masks(named)
+    )
     complete = {key: group for key, group in groups.items() if group.is_complete}
     kept = [group for group in groups.values() if not _is_stray(group, complete)]
     used = {folder for each in named for folder in each.path.parents}
@@ -112,7 +114,7 @@ def group_files(listing: Listing, source: Path) -> list[Group]:
     peers = {home.parent for home in homes if not edition_of(home.name)}
     shapes = {_shape(folder) for group in complete.values() for folder in _named_folders(group)}
     empty = [
-        Group(official_name(folder.name), folder, problem=_why_no_case(folder))
+        CaseFiles(official_name(folder.name), folder, problem=_why_no_case(folder))
         for folder in listing.folders
         if folder not in used
         if _CASE_FOLDER.fullmatch(folder.name)
@@ -120,7 +122,7 @@ def group_files(listing: Listing, source: Path) -> list[Group]:
         or _is_peer(folder, peers, groups)
     ]
     broken = [
-        Group(official_name(link.name), link, problem=f"{link} is a link to {link.readlink()}, which is not there.")
+        CaseFiles(official_name(link.name), link, problem=f"{link} is a link to {link.readlink()}, which is not there.")
         for link in listing.files
         if not re.search(r"^\.|\.([a-z][a-z0-9]{0,3}|[A-Z]{2,4})$", link.name)
         and link.is_symlink()
@@ -130,7 +132,7 @@ def group_files(listing: Listing, source: Path) -> list[Group]:
     return kept + [group for group in (*empty, *broken) if group.name.casefold() not in groups]
 
 
-def passed_over(files: Iterable[Path], groups: Sequence[Group]) -> list[Path]:
+def unused_scans(files: Iterable[Path], groups: Sequence[CaseFiles]) -> list[Path]:
     """The scans that belong to no case, by their name or their folder. Of DICOM slices, only the folder."""
     used = {path for group in groups for paths in group.files.values() for path in paths}
     cases = {group.name.casefold() for group in groups}
@@ -139,7 +141,7 @@ def passed_over(files: Iterable[Path], groups: Sequence[Group]) -> list[Path]:
         path
         for path in files
         if path not in used and (image_stem(path.name) or is_unread_image(path.name))
-        if without_wrappers(path.parent) not in homes and not read_mark(path)
+        if without_wrappers(path.parent) not in homes and not read_mask_header(path)
         if cases.isdisjoint(_starts(path.name)) or is_unread_image(path.name)
     ]
     return list(dict.fromkeys(path if image_stem(path.name) else path.parent for path in found))
@@ -147,7 +149,9 @@ def passed_over(files: Iterable[Path], groups: Sequence[Group]) -> list[Path]:
 
 def format_advice(files: Iterable[Path]) -> str:
     if unread := next((path for path in files if is_unread_image(path.name)), None):
-        return f" {unread.name} is not NIfTI, NRRD or MHA. {RECIPE} shows the way from DICOM to usable scans."
+        return (
+            f" {unread.name} is not NIfTI, NRRD or MHA. {PREPARATION_GUIDE} shows the way from DICOM to usable scans."
+        )
     return ""
 
 
@@ -161,7 +165,7 @@ def _why_no_case(folder: Path) -> str:
     return f"{folder.name} has no scan or mask that is named like one in {folder}.{format_advice(folder.rglob('*'))}"
 
 
-def _named_folders(group: Group) -> list[Path]:
+def _named_folders(group: CaseFiles) -> list[Path]:
     """Those above its files that a numbered case is named after: its own, and any of its patient."""
     names, folders = {group.name.casefold(), patient_of(group.name).casefold()}, [group.folder, *group.folder.parents]
     return [folder for folder in folders[:3] if re.search(r"\d", folder.name) and folder.name.casefold() in names]
@@ -175,7 +179,7 @@ def _starts(name: str) -> set[str]:
     return {name[: match.start()].casefold() for match in re.finditer(r"[-_. ]", name)}
 
 
-def _with_bids_joined(named: list[Named]) -> list[Named]:
+def _with_bids_joined(named: list[NamedFile]) -> list[NamedFile]:
     """A name that has all four sequences is a case as it is. And a plain `sub-01_T1w` stands for its derivatives."""
     roles = defaultdict(set)
     for each in named:
@@ -184,9 +188,9 @@ def _with_bids_joined(named: list[Named]) -> list[Named]:
     return [new for old, new in zip(named, joined, strict=True) if new == old or new.role not in roles[new.case]]
 
 
-def _without_copies(named: list[Named]) -> list[Named]:
+def _without_copies(named: list[NamedFile]) -> list[NamedFile]:
     """A NIfTI file stands for its copies in other formats, and one in a case's folder for those below it."""
-    ranks = [(".nii" not in each.path.name.lower(), len(each.path.parts) * each.after_folder) for each in named]
+    ranks = [(".nii" not in each.path.name.lower(), len(each.path.parts) if each.after_folder else 0) for each in named]
     best: dict[tuple[Path, str, str], tuple[bool, int]] = {}
     for each, rank in zip(named, ranks, strict=True):
         key = each.folder, each.case, each.role
@@ -194,7 +198,7 @@ def _without_copies(named: list[Named]) -> list[Named]:
     return [each for each, rank in zip(named, ranks, strict=True) if rank == best[each.folder, each.case, each.role]]
 
 
-def _told_apart(named: list[Named], top: Path) -> list[Named]:
+def _told_apart(named: list[NamedFile], top: Path) -> list[NamedFile]:
     """Where folders of one name hold different scans, as `P1/first` and `P2/first` do, their parents join the names."""
     named, level = _by_folder_if_nameless(named), 0
     by_folder = {index for index, each in enumerate(named) if each.after_folder and not edition_of(each.case)}
@@ -212,7 +216,7 @@ def _told_apart(named: list[Named], top: Path) -> list[Named]:
     return named
 
 
-def _by_folder_if_nameless(named: list[Named]) -> list[Named]:
+def _by_folder_if_nameless(named: list[NamedFile]) -> list[NamedFile]:
     """`P1/brain_t1.nii.gz` beside `P2/brain_t1.nii.gz` is of `P1`."""
     suffixed = [each for each in named if not each.after_folder and each.role in (*CHANNELS, MASK)]
     names = {each.case for each in suffixed}
@@ -222,8 +226,8 @@ def _by_folder_if_nameless(named: list[Named]) -> list[Named]:
     return [named_after_folder(each.role, each.path, each.folder) if each in nameless else each for each in named]
 
 
-def _clash(named: Iterable[Named]) -> bool:
-    first: dict[tuple[str, str], Named] = {}
+def _clash(named: Iterable[NamedFile]) -> bool:
+    first: dict[tuple[str, str], NamedFile] = {}
     pairs = ((each, first.setdefault((each.case.casefold(), each.role), each)) for each in named)
     return any(one.folder != other.folder and not _same_content(one.path, other.path) for one, other in pairs)
 
@@ -232,9 +236,9 @@ def _same_content(one: Path, other: Path) -> bool:
     return one.exists() and other.exists() and filecmp.cmp(one, other, shallow=False)
 
 
-def merge(groups: Iterable[Group]) -> dict[str, Group]:
+def merge_cases(groups: Iterable[CaseFiles]) -> dict[str, CaseFiles]:
     """By name, in any letter case."""
-    merged: dict[str, Group] = {}
+    merged: dict[str, CaseFiles] = {}
     for group in groups:
         into = merged.setdefault(group.name.casefold(), replace(group, files={}))
         into.patient, into.patient_above = into.patient or group.patient, into.patient_above or group.patient_above
@@ -249,7 +253,7 @@ def extends_a_case(name: str, cases: Container[str]) -> bool:
     return any(stem in cases for stem in _starts(name) if edition_of(stem))
 
 
-def _adopt_odd_masks(named: list[Named]) -> Iterator[Named]:
+def _adopt_odd_masks(named: list[NamedFile]) -> Iterator[NamedFile]:
     cases, masked = defaultdict(set), set()
     for each in named:
         if each.role == "T1ce":
@@ -263,9 +267,9 @@ def _adopt_odd_masks(named: list[Named]) -> Iterator[Named]:
             yield replace(each, case=case, role=MASK)
 
 
-def _is_prediction(named: Named) -> bool:
+def _is_prediction(named: NamedFile) -> bool:
     """Our own output in a folder called `masks`, say. In `labelsTr` someone has chosen to train on it."""
-    return named.role == BARE_MASK and named.folder.name != "labelsTr" and read_mark(named.path) is not None
+    return named.role == BARE_MASK and named.folder.name != "labelsTr" and read_mask_header(named.path) is not None
 
 
 def _is_peer(folder: Path, parents: Container[Path], cases: Container[str]) -> bool:
@@ -277,7 +281,7 @@ def _is_peer(folder: Path, parents: Container[Path], cases: Container[str]) -> b
     return not names or (len(stems) >= len(CHANNELS) and not any(stem.casefold() in cases for stem in stems))
 
 
-def _is_stray(group: Group, complete: dict[str, Group]) -> bool:
+def _is_stray(group: CaseFiles, complete: dict[str, CaseFiles]) -> bool:
     """Such as `CASE_n4_t1.nii.gz`, or `old_seg.nii.gz` in a case's folder."""
     if group.is_complete:
         stems = [group.name[: match.start()] for match in re.finditer(r"[-_. ](?=[a-z])", group.name, re.IGNORECASE)]

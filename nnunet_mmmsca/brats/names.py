@@ -50,7 +50,7 @@ _PATIENTS = [  # The first group is the patient.
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedFile:
     case: str
     role: str
     path: Path
@@ -101,7 +101,7 @@ def role_of_collection(word: str) -> str | None:
     return MASK if re.fullmatch(r"(seg|segmentation|mask|label)s?", word, re.IGNORECASE) else role_named(word)
 
 
-def classify(path: Path, source: Path) -> Named | None:
+def classify_file(path: Path, source: Path) -> NamedFile | None:
     """None for a file that is no part of a case. Both paths are absolute."""
     if (stem := image_stem(path.name)) is None:
         return None
@@ -109,7 +109,7 @@ def classify(path: Path, source: Path) -> Named | None:
     if (outer := image_stem(folder.name)) and folder != source:  # Some copies have a folder in place of each file.
         stem, folder = outer, folder.parent
     if folder.name in ("labelsTr", "labelsTs"):
-        return Named(stem, BARE_MASK, path, folder)
+        return NamedFile(stem, BARE_MASK, path, folder)
     if role := role_named(stem):
         return named_after_folder(role, path, folder)
     if match := _SUFFIXED.fullmatch(stem):
@@ -117,19 +117,19 @@ def classify(path: Path, source: Path) -> Named | None:
         if is_visit(case):
             home = without_wrappers(folder)
             case = f"{(home.parent if home.name == case else home).name}_{case}"
-        return Named(case, role, path, folder)
+        return NamedFile(case, role, path, folder)
     if stem.lower().endswith("_segm"):
-        return Named(stem, ODD_MASK, path, folder)
+        return NamedFile(stem, ODD_MASK, path, folder)
     if folder != source and (role := role_of_collection(folder.name)):
-        return Named(stem, BARE_MASK if role == MASK else role, path, folder)
+        return NamedFile(stem, BARE_MASK if role == MASK else role, path, folder)
     if match := _NUMBERED.fullmatch(stem):
-        return Named(match[1], match[2], path, folder)
+        return NamedFile(match[1], match[2], path, folder)
     if edition_of(stem) is DECATHLON and (folder == source or folder.name in ("imagesTr", "imagesTs")):
-        return Named(stem, STACK, path, folder)
+        return NamedFile(stem, STACK, path, folder)
     return None
 
 
-def as_bids(named: Named) -> Named:
+def as_bids(named: NamedFile) -> NamedFile:
     """Entities other than `sub` and `ses` describe a sequence, not its case: `sub-01_ce-gad_T1w` is a T1ce."""
     if not (bids := _BIDS.fullmatch(named.case)):
         return named
@@ -144,10 +144,15 @@ def without_wrappers(folder: Path) -> Path:
     return folder
 
 
-def named_after_folder(role: str, path: Path, folder: Path) -> Named:
+def named_after_folder(role: str, path: Path, folder: Path) -> NamedFile:
     """`EGD-0001/1_T1/NIFTI/T1.nii.gz` is of `EGD-0001`, and `P1/week-0/T1.nii.gz` of `P1_week-0`."""
     folder = without_wrappers(folder)
     if role_of_collection(_SERIES_NUMBER.sub("", folder.name)) == role:
         folder = without_wrappers(folder.parent)
     case = f"{folder.parent.name}_{folder.name}" if is_visit(folder.name) else folder.name
-    return Named(case, role, path, folder, after_folder=True)
+    return NamedFile(case, role, path, folder, after_folder=True)
+
+
+def grade_of(mask: Path) -> str | None:
+    """Up to 2019 the cases lie in a folder for each grade."""
+    return next((f.name.upper() for f in mask.absolute().parents[:4] if f.name.upper() in ("HGG", "LGG")), None)

@@ -7,6 +7,9 @@ from typing import Literal, get_args
 
 from nnunet_mmmsca.errors import MMSCAError
 
+LabelMode = Literal["regions", "classes"]
+
+
 SimilarNames = Literal["same-patient", "different-patients"]
 
 

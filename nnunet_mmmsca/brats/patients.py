@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from nnunet_mmmsca.brats.cases import Case
-from nnunet_mmmsca.brats.editions import EDITIONS, edition_of
-from nnunet_mmmsca.brats.likeness import asymmetry, lookalikes
+from nnunet_mmmsca.brats.cases import Case, find_scans
+from nnunet_mmmsca.brats.dataset_json import PATIENTS_KEY, SOURCES_FILE
+from nnunet_mmmsca.brats.editions import CHANNELS, EDITIONS, edition_of
 from nnunet_mmmsca.brats.names import patient_named, patient_of, role_named, without_date, without_wrappers
 from nnunet_mmmsca.brats.options import SimilarNames
-from nnunet_mmmsca.brats.scans import fingerprint
-from nnunet_mmmsca.brats.sources import Source
-from nnunet_mmmsca.brats.splits import Patients, Split, join, leaks
+from nnunet_mmmsca.brats.scans import read_scan, volume_digest
+from nnunet_mmmsca.brats.sources import Source, read_source
+from nnunet_mmmsca.brats.splits import Patients, Split, connected_groups, describe_leaks, split_by_share
 from nnunet_mmmsca.brats.tables import MOST_VISITS, Aliases, patient_key, read_name_mapping
-from nnunet_mmmsca.brats.volumes import Scan
-from nnunet_mmmsca.errors import MMSCAError, listed
+from nnunet_mmmsca.brats.volumes import RAS, Scan
+from nnunet_mmmsca.errors import MMSCAError, format_names, raise_if_any
+from nnunet_mmmsca.utils.files import JsonObject, read_whole_json
+from nnunet_mmmsca.utils.parallel import map_cases
 
 MOST_SIMILAR_NAMES = 4  # More cases with one start, such as HGG_001 to HGG_210, are a cohort.
 
 
+BLOCKS = 16  # Along each axis of the brain's bounding box.
+SAME_SCAN_CORRELATION = 0.9  # A correlation.
+_ERAS = dict.fromkeys(("2017", "2018", "2019", "2020", "Decathlon"), "early") | dict.fromkeys(
+    ("2021", "2023-GLI"), "late"
+)
+
+
 @dataclass(frozen=True)
-class Likeness:
-    fingerprints: tuple[str, ...]
+class ScanFingerprint:
+    digests: tuple[str, ...]
     asymmetry: np.ndarray | None
 
 
@@ -36,7 +46,7 @@ class PatientIndex:
 
     def __init__(self, traits: Mapping[str, Iterable[Hashable]]) -> None:
         """Cases that share a trait are of one patient."""
-        self.patients: Patients = join(traits)
+        self.patients: Patients = connected_groups(traits)
         self._patient_of = {case: cases[0] for cases in self.patients for case in cases}
 
     def __getitem__(self, case: str) -> str:
@@ -51,7 +61,7 @@ class PatientIndex:
     def of_cases(
         cls,
         cases: Mapping[str, Case],
-        likenesses: Mapping[str, Likeness],
+        fingerprints: Mapping[str, ScanFingerprint],
         aliases: Mapping[str, Aliases],
         *,
         similar_names: SimilarNames | None,
@@ -65,12 +75,14 @@ class PatientIndex:
         for key, case in cases.items():
             traits[key] = [_by_name(name) for name in _names(case, aliases)]
             traits[key] += [("given", patient_key(case.patient))] if case.patient else []
-            traits[key] += likenesses[key].fingerprints if key in likenesses else ()
-        links: list[Sequence[str]] = [*lookalikes(cases, {key: each.asymmetry for key, each in likenesses.items()})]
+            traits[key] += fingerprints[key].digests if key in fingerprints else ()
+        links: list[Sequence[str]] = [
+            *match_by_asymmetry(cases, {key: each.asymmetry for key, each in fingerprints.items()})
+        ]
         index = cls(_linked(traits, links))
         similar = [keys for keys in _similar(cases) if len({index[key] for key in keys}) > 1]
         if similar_names is None and (unsettled := [keys for keys in similar if not all(k in settled for k in keys)]):
-            examples = "; ".join(listed({cases[key].name for key in keys}, most=3) for keys in unsettled[:3])
+            examples = "; ".join(format_names({cases[key].name for key in keys}, most=3) for keys in unsettled[:3])
             raise MMSCAError(
                 f"By their names, folders or rows, some cases may be visits of one patient ({len(unsettled)} such "
                 f"groups): {examples}. A patient must not be both trained on and scored, so give "
@@ -82,7 +94,7 @@ class PatientIndex:
 def find_leaks(splits: list[Split], recorded: Mapping[str, str | None]) -> list[str]:
     """One sentence for each case that a fold validates on while it trains on that patient."""
     index = PatientIndex.of_names({case for split in splits for side in split.values() for case in side}, recorded)
-    return leaks(splits, index.__getitem__)
+    return describe_leaks(splits, index.__getitem__)
 
 
 def _by_name(case: str) -> Hashable:
@@ -148,23 +160,23 @@ def find_aliases(sources: Sequence[Source]) -> dict[str, Aliases]:
     return {name: row for row in rows for name in row.names}  # A later year's row lists the earlier names too.
 
 
-def likeness_of(scan: Scan, *, coarse_too: bool) -> Likeness:
-    return Likeness(tuple(map(fingerprint, scan.values())), asymmetry(scan) if coarse_too else None)
+def fingerprint_scan(scan: Scan, *, with_asymmetry: bool) -> ScanFingerprint:
+    return ScanFingerprint(tuple(map(volume_digest, scan.values())), asymmetry_map(scan) if with_asymmetry else None)
 
 
 def find_copies(
     cases: Mapping[str, Case],
-    likenesses: Mapping[str, Likeness],
+    fingerprints: Mapping[str, ScanFingerprint],
     aliases: Mapping[str, Aliases],
     *,
     needed: Collection[str] = (),
 ) -> dict[str, str]:
     """The case that each is a copy of. The latest edition's is used, whose labels may be revised, and any `needed`."""
-    of_scan = {name: [likenesses[name].fingerprints, *_names(case, aliases)] for name, case in cases.items()}
+    of_scan = {name: [fingerprints[name].digests, *_names(case, aliases)] for name, case in cases.items()}
     # The Decathlon is last in the table, and older than most.
     years = {name: EDITIONS[:-1].index(c.edition) if c.edition in EDITIONS[:-1] else -1 for name, c in cases.items()}
     copies: dict[str, str] = {}
-    for names in join(of_scan):
+    for names in connected_groups(of_scan):
         used = max(names, key=lambda name: (name in needed, years[name]))
         copies |= {name: used for name in names if name != used and name not in needed}
     return copies
@@ -172,3 +184,92 @@ def find_copies(
 
 def _names(case: Case, aliases: Mapping[str, Aliases]) -> tuple[str, ...]:
     return aliases[case.name].names if case.name in aliases else (case.name,)
+
+
+def era_of(case: Case) -> str | None:
+    return _ERAS.get(case.edition.name) if case.edition else None
+
+
+def spans_eras(cases: Iterable[Case]) -> bool:
+    return {era_of(case) for case in cases} >= {"early", "late"}
+
+
+def asymmetry_map(scan: Scan) -> np.ndarray:
+    """A coarse picture of how left differs from right. All brains look alike, but not in that.
+
+    It has a row of length 1 for each sequence, and zeros for an absent one.
+    """
+    volumes = {channel: volume.oriented_like(RAS).voxels for channel, volume in scan.items()}
+    brain = next(iter(volumes.values())) != 0
+    inside = [np.flatnonzero(brain.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    edges = [np.linspace(where[0], where[-1] + 1, BLOCKS + 1) for where in inside]
+    # Each block's share of each slice.
+    x, y, z = (
+        np.diff(np.clip(edge[:, None] - np.arange(size), 0, 1), axis=0).astype(np.float32)
+        for edge, size in zip(edges, brain.shape, strict=True)
+    )
+    rows = np.zeros((len(CHANNELS), BLOCKS**3 // 2), np.float16)
+    for channel, voxels in volumes.items():
+        centred = (voxels - voxels[::2, ::2, ::2][brain[::2, ::2, ::2]].mean(dtype=np.float32)) * brain
+        blocks = np.einsum("ax,by,cz,xyz->abc", x, y, z, centred, optimize=True)
+        half = (blocks - blocks[::-1])[: BLOCKS // 2].ravel()
+        rows[CHANNELS.index(channel)] = half / (np.linalg.norm(half) or 1)
+    return rows
+
+
+def match_by_asymmetry(cases: Mapping[str, Case], maps: Mapping[str, np.ndarray | None]) -> list[tuple[str, str]]:
+    """Each early case with the late one that is most like it, if that is like enough. A mirror image counts."""
+    early, late = (
+        [key for key, each in maps.items() if each is not None and era_of(cases[key]) == era]
+        for era in ("early", "late")
+    )
+    if not early or not late:
+        return []
+    first, second = (np.array([maps[key] for key in keys], np.float32) for keys in (early, late))
+    shared = np.inner(*(each.any(axis=2).astype(np.float32) for each in (first, second)))
+    correlation = np.abs(np.tensordot(first, second, ([1, 2], [1, 2]))) / shared.clip(min=1)
+    return [
+        (key, late[row.argmax()])
+        for key, row in zip(early, correlation, strict=True)
+        if row.max() >= SAME_SCAN_CORRELATION
+    ]
+
+
+@dataclass(frozen=True)
+class PatientMatch:
+    patient: str  # The same for every case of one patient.
+    in_dataset: set[str]  # That patient's cases there, whether for training or for testing.
+
+
+def match_patients(
+    cases: Sequence[Case], sources: Sequence[Source], *, dataset: Path, channels: Sequence[str]
+) -> dict[str, PatientMatch]:
+    """By case. `dataset` is a raw one. Similar names count as one patient, which at worst leaves a scan out."""
+    folders = [read_source(folder) for folder in dataset.glob("imagesT[rs]") if any(folder.iterdir())]
+    own = find_scans(folders, channels=channels, numbering=channels, may_lack=True)
+    raise_if_any(list(own.problems.values()))
+    recorded = read_whole_json(dataset / SOURCES_FILE) or {}
+    aliases = {name: Aliases(tuple(e["aliases"]), None) for name, e in recorded.items() if e.get("aliases")}
+    pooled = {f"own/{c.name}": replace(c, patient=recorded.get(c.name, {}).get("given_patient")) for c in own.cases}
+    pooled |= {case.name: case for case in cases}
+    with_asymmetry = spans_eras(pooled.values())
+    fingerprints = map_cases(
+        lambda case: fingerprint_scan(read_scan(case), with_asymmetry=with_asymmetry),
+        list(pooled.values()),
+        title="Matching patients",
+    )
+    by_key = dict(zip(pooled, fingerprints, strict=True))
+    index = PatientIndex.of_cases(pooled, by_key, aliases | find_aliases(sources), similar_names="same-patient")
+    return {
+        key: PatientMatch(keys[0], {pooled[other].name for other in keys if "/" in other})
+        for keys in index.patients
+        for key in keys
+        if "/" not in key
+    }
+
+
+def take_share(cases: Sequence[str], dataset: JsonObject, share: float) -> tuple[list[str], list[str]]:
+    """The cases of that share of the patients, and the rest. A smaller share lies within a larger one."""
+    sides = split_by_share(PatientIndex.of_names(cases, dataset.get(PATIENTS_KEY, {})).patients, {"taken": share})
+    taken, rest = (sorted(itertools.chain(*sides[side])) for side in ("taken", "train"))
+    return taken, rest

@@ -6,11 +6,10 @@ import nibabel
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from nnunet_mmmsca.brats.editions import MASK_SUFFIX, edition_of
-from nnunet_mmmsca.brats.labels import Tissue
+from nnunet_mmmsca.brats.editions import MASK_SUFFIX, Tissue, edition_of
 from nnunet_mmmsca.errors import MMSCAError
 
-PHANTOM_MARK = b"mmsca phantom"  # In each header, so that no report can pass phantoms off as scans.
+PHANTOM_DESCRIPTION = b"mmsca phantom"  # In each header, so that no report can pass phantoms off as scans.
 
 _FIELD_OF_VIEW_MM = 240
 _CONTRAST = {  # Against healthy brain, in T1, T1ce, T2 and FLAIR.
@@ -56,7 +55,7 @@ def write_phantom(source: Path, case: str, *, seed: int, shape: tuple[int, int, 
     folder.mkdir(parents=True)
     for suffix, voxels in zip((*edition.suffixes, MASK_SUFFIX), (*images, mask), strict=True):
         image = nibabel.Nifti1Image(voxels, np.diag([-spacing, -spacing, spacing, 1]))
-        image.header["descrip"] = PHANTOM_MARK
+        image.header["descrip"] = PHANTOM_DESCRIPTION
         nibabel.save(image, folder / edition.file_name(case, suffix))
     return folder
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import cc3d
 import numpy as np
 
-from nnunet_mmmsca.brats.background import with_zero_background, without_nan_background
 from nnunet_mmmsca.brats.cases import Case
-from nnunet_mmmsca.brats.labels import REGIONS
+from nnunet_mmmsca.brats.editions import REGIONS
 from nnunet_mmmsca.brats.volumes import FLIPS, Scan, Volume
 from nnunet_mmmsca.errors import MMSCAError
 
@@ -24,11 +24,18 @@ SMALLEST_JUDGED_ML = 5  # A smaller tumour's mirror image could lie on something
 BRIGHTER_BY = 0.75  # Standard deviations of FLAIR within the brain.
 
 
+FAINT, EDGE = 0.1, 0.35  # Of the brain's typical intensity. A blurred edge crosses the second where it was.
+MOST_FAINT_VOXELS = 0.05  # For each voxel of brain. A clean scan has some, where the brain only partly fills them.
+MOST_NAN_IN_BRAIN = 0.01
+SPECK_MM3 = 1000
+_SAMPLE = np.s_[::3, ::3, ::3]
+
+
 def read_scan(case: Case) -> Scan:
     if case.stack:
         volumes = _split_stack(Volume.read(case.files[0], axes=4), case.stack, case.images)
     else:
-        volumes = _each({channel: partial(Volume.read, path) for channel, path in case.images.items()})
+        volumes = _read_all({channel: partial(Volume.read, path) for channel, path in case.images.items()})
     return check_scan(volumes, may_lack=case.may_lack)
 
 
@@ -60,7 +67,7 @@ def check_scan(volumes: Mapping[str, Volume], *, may_lack: bool) -> Scan:
     extent = max(np.multiply(first.spacing, first.voxels.shape))
     if not FIELD_OF_VIEW_MM[0] <= extent <= FIELD_OF_VIEW_MM[1]:
         raise MMSCAError(f"{first.path} is {extent:g} mm across. Correct the voxel size or the units in its header.")
-    scan = _each({channel: partial(_checked, volume, first) for channel, volume in volumes.items()})
+    scan = _read_all({channel: partial(_checked, volume, first) for channel, volume in volumes.items()})
     for one, other in itertools.combinations(scan.values(), 2):
         if all(np.array_equal(one.voxels[part], other.voxels[part]) for part in (np.s_[..., ::16], ...)):
             raise MMSCAError(f"{one.path} and {other.path} are the same image, given for two sequences.")
@@ -85,7 +92,7 @@ def _check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
         raise MMSCAError(f"{mask.path} is flipped against {flair.path}: its mirror image is what covers the tumour.")
 
 
-def fingerprint(volume: Volume) -> str:
+def volume_digest(volume: Volume) -> str:
     """Of the voxels, whatever their type and however their axes are stored: the checksums of all slices."""
     bits = np.asarray(volume.voxels, np.float32, order="F").T.view(np.uint32)
     plane = bits.sum(axis=0, dtype=np.uint32)
@@ -93,7 +100,7 @@ def fingerprint(volume: Volume) -> str:
     return hashlib.sha256(b"".join(sorted(min(line.tobytes(), line[::-1].tobytes()) for line in lines))).hexdigest()
 
 
-def _each(steps: Mapping[Key, Callable[[], Volume]]) -> dict[Key, Volume]:
+def _read_all(steps: Mapping[Key, Callable[[], Volume]]) -> dict[Key, Volume]:
     """Names every bad file of a case, not just the first."""
     done, problems = {}, []
     for key, step in steps.items():
@@ -116,3 +123,71 @@ def _checked(volume: Volume, first: Volume) -> Volume:
     if low == high:
         raise MMSCAError(f"{volume.path} is blank: every voxel is {low}.")
     return volume.on_grid_of(first)
+
+
+def without_nan_background(volume: Volume) -> Volume:
+    """Unchanged if the NaNs do not reach the volume's faces, or are holes in the brain too."""
+    missing = np.isnan(volume.voxels)
+    brain = _filled(~missing & (volume.voxels != 0))
+    at_faces = any(missing.take([0, -1], axis).any() for axis in range(3))
+    if not (at_faces and np.count_nonzero(missing & brain) < MOST_NAN_IN_BRAIN * np.count_nonzero(brain)):
+        return volume
+    return _with_voxels(volume, np.where(missing, 0, volume.voxels))
+
+
+def with_zero_background(scan: Scan) -> Scan:
+    """A sequence whose background is zero already stays as it is."""
+    scan = {channel: _without_offset(volume) for channel, volume in scan.items()}
+    samples = [volume.voxels[_SAMPLE] for volume in scan.values()]
+    levels = [_typical_intensity(sample) for sample in samples]
+    bright = _brighter(samples, [FAINT * level for level in levels])
+    haloed = [_has_halo(sample, bright) for sample in samples]
+    if not any(haloed):
+        return scan
+    limits = [EDGE * level if halo else 0 for level, halo in zip(levels, haloed, strict=True)]
+    speck = max(1, round(SPECK_MM3 / math.prod(next(iter(scan.values())).spacing)))
+    brain = _filled(cc3d.dust(_brighter([volume.voxels for volume in scan.values()], limits), speck, connectivity=6))
+    return {
+        channel: _with_voxels(volume, volume.voxels * brain)
+        if brain.any() and _has_halo(volume.voxels, brain)
+        else volume
+        for channel, volume in scan.items()
+    }
+
+
+def _without_offset(volume: Volume) -> Volume:
+    """No brain reaches the corners of its volume. Zeros there may be padding around another constant."""
+    corners = np.sort(volume.voxels[np.ix_(*[[0, -1]] * 3)], axis=None)
+    if offset := corners[len(corners) // 2]:
+        return _with_voxels(volume, np.subtract(volume.voxels, offset, dtype=np.float32))
+    sample = volume.voxels[_SAMPLE]
+    values, counts = np.unique(sample[sample != 0], return_counts=True)
+    if counts.max(initial=0) <= counts.sum() / 2 or len(values) < 2:
+        return volume
+    return _with_voxels(
+        volume, np.subtract(volume.voxels, values[counts.argmax()], dtype=np.float32) * (volume.voxels != 0)
+    )
+
+
+def _typical_intensity(voxels: np.ndarray) -> float:
+    """The mean magnitude, weighted by itself, so that any amount of dark background hardly counts."""
+    magnitudes = np.abs(voxels[voxels != 0], dtype=float)
+    return float((magnitudes**2).sum() / magnitudes.sum()) if magnitudes.size else 0
+
+
+def _brighter(images: Iterable[np.ndarray], limits: Iterable[float]) -> np.ndarray:
+    return np.logical_or.reduce([np.abs(image) > limit for image, limit in zip(images, limits, strict=True)])
+
+
+def _has_halo(voxels: np.ndarray, brain: np.ndarray) -> bool:
+    return bool(np.count_nonzero((voxels != 0) & ~brain) > MOST_FAINT_VOXELS * np.count_nonzero(brain))
+
+
+def _filled(mask: np.ndarray) -> np.ndarray:
+    """With its holes. SciPy's `binary_fill_holes` takes several times as long."""
+    pieces = cc3d.connected_components(np.pad(~mask, 1, constant_values=True), connectivity=6)
+    return pieces[1:-1, 1:-1, 1:-1] != pieces[0, 0, 0]
+
+
+def _with_voxels(volume: Volume, voxels: np.ndarray) -> Volume:
+    return replace(volume, voxels=voxels, verbatim=False)

@@ -7,30 +7,28 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from nnunet_mmmsca.brats.editions import Edition, edition_named
-from nnunet_mmmsca.brats.labels import (
+from nnunet_mmmsca.brats.dataset_json import declared_regions, declared_values, tissue_named
+from nnunet_mmmsca.brats.editions import (
     BRATS_REGIONS,
     POST_TREATMENT_REGIONS,
     REGIONS,
+    Edition,
     Regions,
     Tissue,
-    declared_regions,
-    declared_values,
-    tissue_named,
+    edition_named,
 )
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json
+from nnunet_mmmsca.utils.files import JsonObject, read_json
 
 _IGNORED = len(Tissue)
 _INNERMOST = {"RC": Tissue.CAVITY, "WT": Tissue.OEDEMA, "TC": Tissue.NECROSIS, "ET": Tissue.ENHANCING}
 
 
 @dataclass(frozen=True)
-class Scheme:
+class LabelScheme:
     """`labels` turns stored values into `Tissue` values or, for a dataset other than BraTS, leaves them as they are."""
 
     name: str
@@ -38,19 +36,19 @@ class Scheme:
     regions: Regions = field(default_factory=BRATS_REGIONS.copy)
     ignored: int | None = None  # After translation.
     # The stored value that each output paints, () for a softmax, or None without a dataset.json.
-    painted: tuple[int, ...] | None = None
-    painting_order: tuple[int, ...] = field(default=(), repr=False)  # Of those outputs: the largest region first.
+    regions_class_order: tuple[int, ...] | None = None
+    largest_first: tuple[int, ...] = ()  # The order in which those outputs are written over each other.
 
     @classmethod
-    def of_tissues(cls, name: str, labels: Mapping[int, int]) -> Scheme:
+    def of_tissues(cls, name: str, labels: Mapping[int, int]) -> LabelScheme:
         return cls(name, labels, POST_TREATMENT_REGIONS if Tissue.CAVITY in labels.values() else BRATS_REGIONS)
 
     @classmethod
-    def of_edition(cls, edition: Edition) -> Scheme:
+    def of_edition(cls, edition: Edition) -> LabelScheme:
         return cls.of_tissues(f"BraTS {edition.name}", edition.labels)
 
     @classmethod
-    def of_dataset(cls, dataset: Mapping[str, Any]) -> Scheme:
+    def of_dataset(cls, dataset: JsonObject) -> LabelScheme:
         """Of its reference masks and of its network's outputs.
 
         nnU-Net never checks `regions_class_order` against the regions, so what an output paints comes from those.
@@ -69,25 +67,29 @@ class Scheme:
         own = [region.difference(*(inner for inner in outputs if inner < region)) or region for region in outputs]
         return replace(
             scheme,
-            painted=tuple(min(values, key=labels.__getitem__) for values in own),
-            painting_order=tuple(sorted(range(len(outputs)), key=lambda index: -len(outputs[index]))),
+            regions_class_order=tuple(min(values, key=labels.__getitem__) for values in own),
+            largest_first=tuple(sorted(range(len(outputs)), key=lambda index: -len(outputs[index]))),
         )
 
     @classmethod
-    def of_predictions(cls, dataset: Mapping[str, Any]) -> Scheme:
+    def of_predictions(cls, dataset: JsonObject) -> LabelScheme:
         """Of the masks that nnU-Net writes for a model, which follow its `regions_class_order`, right or wrong."""
         scheme = cls.of_dataset(dataset)
-        if not scheme.painted or not scheme.is_brats:
+        if not scheme.regions_class_order or not scheme.is_brats:
             return scheme
         outputs = _output_regions(declared_values(dataset["labels"]))
-        written = tuple(map(int, dataset.get("regions_class_order") or scheme.painted))
-        tissue_of = {value: scheme.labels[meant] for value, meant in zip(written, scheme.painted, strict=True)}
-        if len(tissue_of) < len(set(scheme.painted)) or any(a < b for a, b in itertools.combinations(outputs, 2)):
+        written = tuple(map(int, dataset.get("regions_class_order") or scheme.regions_class_order))
+        tissue_of = {
+            value: scheme.labels[meant] for value, meant in zip(written, scheme.regions_class_order, strict=True)
+        }
+        if len(tissue_of) < len(set(scheme.regions_class_order)) or any(
+            a < b for a, b in itertools.combinations(outputs, 2)
+        ):
             raise MMSCAError(
                 f"With the labels {dataset['labels']} and the regions_class_order {list(written)}, nnU-Net paints one "
                 "region over another, and its masks have lost that one. mmsca predict writes the model's whole masks."
             )
-        return replace(scheme, labels={**scheme.labels, **tissue_of}, painted=written)
+        return replace(scheme, labels={**scheme.labels, **tissue_of}, regions_class_order=written)
 
     @property
     def is_brats(self) -> bool:
@@ -96,14 +98,16 @@ class Scheme:
     @property
     def is_only_brats(self) -> bool:
         """False if a `dataset.json` declares another tissue too, such as a cyst, which would become background."""
-        others = self.painted is not None and any(value and not tissue for value, tissue in self.labels.items())
+        others = self.regions_class_order is not None and any(
+            value and not tissue for value, tissue in self.labels.items()
+        )
         return self.is_brats and not others
 
     @property
     def has_cavity(self) -> bool:
         return self.regions == POST_TREATMENT_REGIONS
 
-    def contradicts(self, other: Scheme, *, erasing: bool = False) -> bool:
+    def contradicts(self, other: LabelScheme, *, erasing: bool = False) -> bool:
         """Whether some value means one thing here and another there.
 
         With `erasing`, background is no meaning: a label map may drop a tissue, or place one that BraTS lacks.
@@ -119,26 +123,26 @@ class Scheme:
         shown = {value: tissue for value, tissue in self.labels.items() if value and tissue != self.ignored}
         return ", ".join(f"{value} {Tissue(tissue).name.lower()}" for value, tissue in sorted(shown.items()))
 
-    def paint(self, outputs: np.ndarray) -> np.ndarray:
+    def segment(self, outputs: np.ndarray) -> np.ndarray:
         """A map of `Tissue` values, from the probabilities of a network's outputs."""
-        if not self.painted:
+        if not self.regions_class_order:
             return np.array([self.labels[value] for value in range(len(outputs))], np.uint8)[outputs.argmax(axis=0)]
         tissues = np.zeros_like(outputs[0], np.uint8)
-        for index in self.painting_order:
-            tissues[outputs[index] > 0.5] = self.labels[self.painted[index]]
+        for index in self.largest_first:
+            tissues[outputs[index] > 0.5] = self.labels[self.regions_class_order[index]]
         return tissues
 
-    def per_tissue(self, outputs: np.ndarray) -> np.ndarray:
+    def tissue_probabilities(self, outputs: np.ndarray) -> np.ndarray:
         """The probability of each `Tissue`, from those of a network's outputs."""
         tissues = np.zeros_like(outputs, np.float32, shape=(len(Tissue), *outputs.shape[1:]))
-        if not self.painted:
+        if not self.regions_class_order:
             for value, output in enumerate(outputs):
                 tissues[self.labels[value]] += output
             return tissues
         # Each region is painted over the larger ones, so a voxel keeps a label if no smaller region claims it.
         unclaimed = np.ones_like(tissues[0])
-        for index in reversed(self.painting_order):
-            tissues[self.labels[self.painted[index]]] += unclaimed * outputs[index]
+        for index in reversed(self.largest_first):
+            tissues[self.labels[self.regions_class_order[index]]] += unclaimed * outputs[index]
             unclaimed *= 1 - outputs[index]
         tissues[Tissue.BACKGROUND] += unclaimed
         return tissues
@@ -150,7 +154,7 @@ def _output_regions(declared: Regions) -> list[set[int]]:
     return regions if any(len(values) > 1 for values in declared.values()) else []
 
 
-def mapped_scheme(text: str) -> Scheme:
+def parse_label_map(text: str) -> LabelScheme:
     """From a text such as `1=necrosis,2=oedema,4=enhancing`."""
     labels: dict[int, int] = {}
     for entry in text.split(","):
@@ -162,25 +166,25 @@ def mapped_scheme(text: str) -> Scheme:
                 "4=enhancing. The other tissues are cavity and background, and 0 is always background."
             )
         labels[int(match[1])] = int(tissue)
-    return Scheme.of_tissues("the label map", {0: 0} | labels)
+    return LabelScheme.of_tissues("the label map", {0: 0} | labels)
 
 
-def named_scheme(name: str, *, predicted: bool) -> Scheme:
+def parse_scheme(name: str, *, predicted: bool) -> LabelScheme:
     """The value of `--reference-labels` or `--prediction-labels`."""
     if name.lower() == "nnunet":
-        return Scheme("nnU-Net's BraTS scheme", {value: value for value in range(Tissue.CAVITY)})
+        return LabelScheme("nnU-Net's BraTS scheme", {value: value for value in range(Tissue.CAVITY)})
     if edition := edition_named(name):
-        return Scheme.of_edition(edition)
+        return LabelScheme.of_edition(edition)
     if Path(name).is_file():
         return read_scheme(Path(name), predicted=predicted)
     if "=" in name:
-        return mapped_scheme(name)
+        return parse_label_map(name)
     raise MMSCAError(f"A label scheme is an edition such as 2021, nnunet, a label map or a dataset.json, not {name!r}.")
 
 
-def read_scheme(file: Path, *, predicted: bool = False) -> Scheme:
+def read_scheme(file: Path, *, predicted: bool = False) -> LabelScheme:
     dataset = read_json(file)
     try:
-        return Scheme.of_predictions(dataset) if predicted else Scheme.of_dataset(dataset)
+        return LabelScheme.of_predictions(dataset) if predicted else LabelScheme.of_dataset(dataset)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise MMSCAError(f"{file} does not declare labels as nnU-Net v2 does, as names with their values.") from error

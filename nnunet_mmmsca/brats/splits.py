@@ -8,7 +8,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json
+from nnunet_mmmsca.utils.files import read_json
 
 FOLDS = 5
 SEED = 12345  # nnU-Net's.
@@ -18,7 +18,7 @@ Split = dict[str, list[str]]  # Cases under "train" and "val".
 Patients = list[list[str]]
 
 
-def join(traits: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+def connected_groups(traits: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     """The sets of cases that are linked by sharing a trait, sorted."""
     groups = DisjointSet(traits)
     first_with: dict[Hashable, str] = {}
@@ -39,7 +39,7 @@ def make_splits(patients: Patients) -> list[Split]:
     ]
 
 
-def draw(patients: Patients, shares: Mapping[str, float]) -> dict[str, Patients]:
+def split_by_share(patients: Patients, shares: Mapping[str, float]) -> dict[str, Patients]:
     """Each side's share of the patients, at least one, and the rest under "train"."""
     rest = [patients[index] for index in np.random.RandomState(SEED).permutation(len(patients))]
     sides = {}
@@ -68,7 +68,7 @@ def read_splits(file: Path) -> list[Split]:
     return splits
 
 
-def leaks(splits: list[Split], patient_of: Callable[[str], str]) -> list[str]:
+def describe_leaks(splits: list[Split], patient_of: Callable[[str], str]) -> list[str]:
     """One sentence for each patient and fold with scans on both sides."""
     found = []
     for fold, split in enumerate(splits):

@@ -14,7 +14,7 @@ from pathlib import Path
 from charset_normalizer import from_path
 
 from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
-from nnunet_mmmsca.brats.layouts import Group
+from nnunet_mmmsca.brats.layouts import CaseFiles
 from nnunet_mmmsca.brats.names import is_case_name, role_of_collection
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 
@@ -46,7 +46,7 @@ class Aliases:
     grade: str | None
 
 
-def read_paths(file: Path) -> list[Group]:
+def read_paths(file: Path) -> list[CaseFiles]:
     """One case a row. Paths start at the file's folder."""
     columns, rows = _read_cases(file)
     names_case = next((key for key in ("case", "subject") if key in columns), None)
@@ -62,7 +62,7 @@ def read_paths(file: Path) -> list[Group]:
             problems.append(f"{file}, line {line}: a case needs a name that a file can have, not {name or ''!r}.")
             continue
         paths = {role: [file.parent / cell.replace("\\", "/")] for role, cell in cells.items() if role not in _KEYS}
-        groups.append(Group(official_name(name), file, paths, patient, patient_above))
+        groups.append(CaseFiles(official_name(name), file, paths, patient, patient_above))
     raise_if_any(problems)
     return groups
 

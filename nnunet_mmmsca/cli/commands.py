@@ -3,16 +3,18 @@
 import importlib
 from argparse import Namespace
 from dataclasses import fields
-from typing import Any
+from typing import TypeVar
 
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.options import ConversionOptions
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-from nnunet_mmmsca.startup import importing
+from nnunet_mmmsca.nnunet.config import RunConfig
 from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import PAPER_GRID, StudyOptions
-from nnunet_mmmsca.study.variants import Variant
-from nnunet_mmmsca.training.settings import Settings
+from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.utils.machine import fast_imports
+
+Options = TypeVar("Options", ConversionOptions, RunConfig, StudyOptions)
 
 
 def study(arguments: Namespace) -> None:
@@ -29,7 +31,7 @@ def study(arguments: Namespace) -> None:
         raise MMSCAError(f"--{next(iter(asked))} goes with --slurm.")
     cluster = Cluster(**asked)
 
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca.study.study import demo_source, run_study, submit_study
 
     study = (arguments.sources or [demo_source(arguments.output)], arguments.output, options)
@@ -43,7 +45,7 @@ def status(arguments: Namespace) -> None:
 
 
 def convert(arguments: Namespace) -> None:
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca.brats.convert import convert
 
     options = _filled(ConversionOptions, arguments)
@@ -53,24 +55,24 @@ def convert(arguments: Namespace) -> None:
 
 
 def configure(arguments: Namespace) -> None:
-    variant = Variant(_filled(Settings, arguments), arguments.seed, arguments.label_fraction)
+    config = _filled(RunConfig, arguments)
 
-    with importing():
-        from nnunet_mmmsca.study.configure import configure
+    with fast_imports():
+        from nnunet_mmmsca.nnunet.plans import configure
 
     rest = {name: getattr(arguments, name) for name in ("plans", "configuration", "preset", "epochs")}
-    print(configure(arguments.dataset_id, variant, **rest))
+    print(configure(arguments.dataset_id, config, **rest))
 
 
 def pretrain(arguments: Namespace) -> None:
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca.study.pretrain import pretrain
 
     print(pretrain(**_options(arguments)))
 
 
 def adapt(arguments: Namespace) -> None:
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca.study.adapt import adapt
 
     print(adapt(**_options(arguments)))
@@ -85,7 +87,7 @@ def predict(arguments: Namespace) -> None:
     if missing := [path for path in (*arguments.sources, *sequences.values()) if not path.exists()]:
         raise MMSCAError(f"{missing[0]} does not exist.")
 
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca import Segmenter
         from nnunet_mmmsca.inference.predict import predict
 
@@ -99,22 +101,22 @@ def predict(arguments: Namespace) -> None:
 
 
 def postprocess(arguments: Namespace) -> None:
-    with importing():
-        from nnunet_mmmsca.report.postprocess import learn_thresholds
+    with fast_imports():
+        from nnunet_mmmsca.postprocessing.learning import learn_thresholds
 
     for model in arguments.models:
         print(model, learn_thresholds(model, reference=arguments.reference), sep="\n")
 
 
 def evaluate(arguments: Namespace) -> None:
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca.scoring.evaluate import evaluate, summarise
 
     print(summarise(evaluate(**_options(arguments))), arguments.output, sep="\n")
 
 
 def compare(arguments: Namespace) -> None:
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca.report.compare import compare
 
     print(
@@ -130,12 +132,13 @@ def compare(arguments: Namespace) -> None:
 
 
 def bench(arguments: Namespace) -> None:
-    module = importlib.import_module(f"nnunet_mmmsca.bench.{arguments.subject}")
+    name = {"models": "predict", "adapt": "accuracy"}.get(arguments.subject, arguments.subject)
+    module = importlib.import_module(f"nnunet_mmmsca.bench.{name}")
     print(getattr(module, f"bench_{arguments.subject}")(**_options(arguments)))
 
 
 def doctor(arguments: Namespace) -> None:
-    with importing():
+    with fast_imports():
         from nnunet_mmmsca.cli.doctor import diagnose
 
         diagnosis = diagnose()
@@ -144,9 +147,10 @@ def doctor(arguments: Namespace) -> None:
     print("No problems found.")
 
 
-def _filled(options: Any, arguments: Namespace) -> Any:
-    return options(**{each.name: getattr(arguments, each.name) for each in fields(options)})
+def _filled(kind: type[Options], arguments: Namespace) -> Options:
+    """Make a dataclass from the flags that have its fields' names."""
+    return kind(**{each.name: getattr(arguments, each.name) for each in fields(kind) if each.name in arguments})
 
 
-def _options(arguments: Namespace) -> dict[str, Any]:
+def _options(arguments: Namespace) -> JsonObject:
     return {name: value for name, value in vars(arguments).items() if name not in ("run", "subject")}

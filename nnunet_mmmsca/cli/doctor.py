@@ -12,8 +12,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from nnunet_mmmsca import discovery
-from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.study.workspace import NNUNET_FOLDERS
+from nnunet_mmmsca.nnunet.folders import NNUNET_FOLDERS
+from nnunet_mmmsca.utils.machine import usable_cores
 
 DISTRIBUTION = "nnunet-mmmsca"
 

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         resumes = arguments.run in (commands.study, commands.pretrain, commands.adapt, commands.predict)
-        print("mmsca: interrupted." + " The same command continues." * resumes, file=sys.stderr)
+        print("mmsca: interrupted. The same command continues." if resumes else "mmsca: interrupted.", file=sys.stderr)
         return 130
     finally:
         signal.signal(signal.SIGTERM, previous)

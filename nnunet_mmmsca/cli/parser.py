@@ -7,10 +7,10 @@ from typing import get_args
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.options import SimilarNames
 from nnunet_mmmsca.cli import commands
+from nnunet_mmmsca.nnunet.config import OPTIMIZERS, PRESETS
+from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT
 from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import DEVICES, StudyOptions
-from nnunet_mmmsca.study.presets import PRESETS
-from nnunet_mmmsca.training.settings import OPTIMIZERS
 
 _REFERENCE = "the masks, if moved: labelsTr, gt_segmentations or the download"
 _GRID = "several make a grid; StockTrainer keeps its own"
@@ -35,7 +35,7 @@ def build_parser() -> ArgumentParser:
         ),
         (commands.evaluate, _evaluate, "Score predicted masks as the official BraTS scorer does."),
         (commands.compare, _compare, "Report the cross-validation of nnU-Net results folders."),
-        (commands.bench, _bench, "Time us beside the peer on this machine."),
+        (commands.bench, _bench, "Benchmark against nnU-Net on this machine."),
         (commands.doctor, None, "Check that nnU-Net finds our trainers, and say what is wrong."),
     ):
         command = subparsers.add_parser(run.__name__, help=summary, description=summary, allow_abbrev=False)
@@ -171,7 +171,7 @@ def _configure(parser: ArgumentParser) -> None:
     add("--optimizer", choices=OPTIMIZERS)
     add("--lr", dest="initial_lr", type=float, metavar="RATE")
     add("--batch", dest="patches_per_update", type=int, metavar="N", help="patches an update, by accumulation")
-    add("--set-aside", type=float, metavar="SHARE", help="judge each epoch on this share of the training patients")
+    add("--set-aside", type=float, metavar="SHARE", help="validate each epoch on this share of the training patients")
     add("--patience", type=int, metavar="N", help="stop after so many epochs without a gain on those")
 
 
@@ -227,7 +227,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring: an eighth of the networks' work")
     add("--name", metavar="CASE", help="of that case (default: from the name of its first file)")
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="gets CASE.nii.gz and volumes.csv")
-    add("-chk", dest="checkpoint", default="checkpoint_final.pth", metavar="NAME", help="default: %(default)s")
+    add("-chk", dest="checkpoint", default=FINAL_CHECKPOINT, metavar="NAME", help="default: %(default)s")
     add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
     add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, in less memory")
     add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")

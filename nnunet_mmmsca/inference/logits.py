@@ -14,11 +14,12 @@ from nnunetv2.inference.sliding_window_prediction import compute_gaussian, compu
 from torch import Tensor, nn
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.inference.model import Model
+from nnunet_mmmsca.inference.model import TrainedModel
 from nnunet_mmmsca.inference.one_pass import Axis, Tiling, follow_tiling, takes_any_size
-from nnunet_mmmsca.training.engine.arithmetic import has_bfloat16
+from nnunet_mmmsca.training import upstream
+from nnunet_mmmsca.training.devices import fastest_dtype
 from nnunet_mmmsca.training.engine.layers import channels_last, use_faster_layers
-from nnunet_mmmsca.training.engine.memory import GIB, keeping_freed_memory
+from nnunet_mmmsca.utils.memory import GIB, keeping_freed_memory
 
 TILE_STEP = 0.5  # nnU-Net's.
 MOST_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
@@ -30,10 +31,10 @@ MOST_KEPT_BYTES = 6 * GIB  # So that the whole command stays within 8 GB.
 Window = tuple[slice | int, ...]
 
 
-class StockFolds:
+class StockPredictor:
     """nnU-Net's own sliding window, on networks that stay loaded."""
 
-    def __init__(self, model: Model, *, device: torch.device, mirror: bool) -> None:
+    def __init__(self, model: TrainedModel, *, device: torch.device, mirror: bool) -> None:
         with redirect_stdout(io.StringIO()):
             self._predictor = nnUNetPredictor(TILE_STEP, use_mirroring=mirror, device=device, allow_tqdm=False)
         self._predictor.configuration_manager, self._predictor.label_manager = model.configuration, model.labels
@@ -41,22 +42,22 @@ class StockFolds:
         self._networks = model.networks
 
     def __call__(self, data: Tensor) -> list[Tensor]:
-        logits = []
-        for network in self._networks:
-            self._predictor.network = network
-            try:
-                logits.append(self._predictor.predict_sliding_window_return_logits(data).cpu())
-            except RuntimeError as error:
-                if "Encountered inf" not in str(error):  # nnU-Net has no class for this error.
-                    raise
+        return [self._predict(network, data) for network in self._networks]
+
+    def _predict(self, network: nn.Module, data: Tensor) -> Tensor:
+        self._predictor.network = network
+        try:
+            return self._predictor.predict_sliding_window_return_logits(data).cpu()
+        except RuntimeError as error:
+            if upstream.is_overflow(error):
                 raise MMSCAError("The network's outputs are not finite.") from error
-        return logits
+            raise
 
 
-class FastFolds:
+class FastPredictor:
     """One pass where the patch covers much of the scan, and else nnU-Net's tiles, in batches and channels-last."""
 
-    def __init__(self, model: Model, *, device: torch.device, mirror: bool, one_pass: bool = True) -> None:
+    def __init__(self, model: TrainedModel, *, device: torch.device, mirror: bool, one_pass: bool = True) -> None:
         self._one_pass = one_pass
         configuration, axes = model.configuration, model.mirror_axes if mirror else ()
         self._device, self._patch, self._heads = (
@@ -67,7 +68,7 @@ class FastFolds:
         self._flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
         self._strides, self._networks = configuration.pool_op_kernel_sizes, model.networks
         self._tiling = Tiling(self._strides) if takes_any_size(model.networks[0]) else None
-        self._dtype = _fastest_dtype(device)
+        self._dtype = fastest_dtype(device)
         training_batch = configuration.batch_size * math.prod(self._patch)
         self._batch_voxels = CPU_BATCH_VOXELS if device.type == "cpu" else TRAINING_BATCHES_AT_ONCE * training_batch
         for network in self._networks:
@@ -78,7 +79,7 @@ class FastFolds:
             follow_tiling(network, self._tiling)
         use_faster_layers(network.to(self._device), self._device)
         for layer in network.modules():
-            if isinstance(layer, nn.modules.conv._ConvNd):
+            if isinstance(layer, upstream.ConvNd):
                 layer.to(self._dtype, memory_format=channels_last(layer.weight.ndim))  # type: ignore[call-overload]
 
     def in_one_pass(self, shape: Sequence[int]) -> bool:
@@ -137,9 +138,3 @@ class FastFolds:
     def _allocator(self, voxels: int) -> AbstractContextManager[None]:
         kept = voxels * KEPT_VALUES_PER_VOXEL * self._dtype.itemsize
         return keeping_freed_memory(kept) if self._device.type == "cpu" and kept <= MOST_KEPT_BYTES else nullcontext()
-
-
-def _fastest_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        return torch.float16  # As in nnU-Net.
-    return torch.bfloat16 if device.type == "cpu" and has_bfloat16() else torch.float32

@@ -7,26 +7,33 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
-from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnUNetDatasetBlosc2
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import Tensor, nn
 
-from nnunet_mmmsca.brats.labels import declared_values
-from nnunet_mmmsca.brats.schemes import Scheme
-from nnunet_mmmsca.brats.volumes import Scan, Volume
+from nnunet_mmmsca.brats.dataset_json import declared_channels, declared_values
+from nnunet_mmmsca.brats.schemes import LabelScheme
+from nnunet_mmmsca.brats.volumes import LPS, RAS, Scan, Volume
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json
-from nnunet_mmmsca.inference.postprocessing import PLANS_KEY, Thresholds
-from nnunet_mmmsca.training import trust
-from nnunet_mmmsca.training.folders import require_model
-from nnunet_mmmsca.training.lookup import build_network, find_trainer
-from nnunet_mmmsca.training.preprocessing import Preprocessing
-from nnunet_mmmsca.training.robust import DroppingTrainer
+from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT, LATEST_CHECKPOINT, Fold, FoldName, ModelFolder
+from nnunet_mmmsca.nnunet.loading import (
+    read_checkpoint,
+    require_known_network,
+    require_known_steps,
+    require_valid_geometry,
+)
+from nnunet_mmmsca.postprocessing.thresholds import THRESHOLDS_KEY, Thresholds
+from nnunet_mmmsca.training.lookup import find_trainer, planned_network
+from nnunet_mmmsca.training.trainers import MMSCATrainer_robust
+from nnunet_mmmsca.utils.files import JsonObject
 
 log = logging.getLogger(__name__)
 
@@ -34,34 +41,82 @@ _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, Asser
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Preprocessing:
+    plans: PlansManager
+    configuration: ConfigurationManager
+    dataset: JsonObject
+
+    @cached_property
+    def channels(self) -> tuple[str, ...]:
+        """Numbered if their names do not tell them apart, as with four that are all called MRI."""
+        names = declared_channels(self.dataset)
+        return names if len(set(names)) == len(names) else tuple(f"channel {index}" for index in range(len(names)))
+
+    def oriented(self, scan: Scan, *, as_stock: bool = False) -> list[Volume]:
+        """By channel, with zeros for an absent one. A reader that ignores orientation showed BraTS in LPS."""
+        grid = next(iter(scan.values()))
+        reorients = self.plans.plans.get("image_reader_writer", "").endswith("WithReorient")
+        blank = replace(grid, voxels=np.broadcast_to(np.float32(0), grid.voxels.shape))
+        affine = RAS if reorients else grid.affine if as_stock else LPS
+        return [scan.get(name, blank).oriented_like(affine) for name in self.channels]
+
+    def run(self, volumes: Sequence[Volume], labels: Volume | None = None) -> tuple[np.ndarray, np.ndarray, JsonObject]:
+        """The image, the labels and nnU-Net's properties."""
+        zooms = volumes[0].image_of(volumes[0].voxels, in_mm=True).header.get_zooms()
+        return self.configuration.preprocessor_class(verbose=False).run_case_npy(
+            np.array([volume.voxels.T for volume in volumes], np.float32, order="C"),
+            labels and np.array([labels.oriented_like(volumes[0].affine).voxels.T], np.int16, order="C"),
+            {"spacing": [float(size) for size in zooms[::-1]]},
+            self.plans,
+            self.configuration,
+            self.dataset,
+        )
+
+    def save(self, scan: Scan, labels: np.ndarray | None, stem: Path) -> None:
+        """As a training case. `labels` have the dataset's values, and none means only background."""
+        grid = next(iter(scan.values()))
+        mask = replace(grid, voxels=np.zeros(grid.voxels.shape, np.uint8) if labels is None else labels)
+        image, target, properties = self.run(self.oriented(scan), mask)
+        image, target = image.astype(np.float32, copy=False), target.astype(np.int16)
+        (blocks, chunks), (target_blocks, target_chunks) = (
+            comp_blosc2_params(each.shape, tuple(self.configuration.patch_size), each.itemsize)
+            for each in (image, target)
+        )
+        nnUNetDatasetBlosc2.save_case(
+            image, target, properties, str(stem), chunks, blocks, target_chunks, target_blocks
+        )
+
+
+@dataclass(frozen=True)
+class NetworkInput:
     """A scan as one model's network takes it."""
 
     data: Tensor
-    properties: dict[str, Any]
-    turned: Volume  # The grid that nnU-Net was given,
+    properties: JsonObject
+    oriented: Volume  # The grid that nnU-Net was given,
     affine: np.ndarray  # and the scan's own orientation.
 
 
 @dataclass(frozen=True)
-class Model(Preprocessing):
-    folder: Path
-    trainer: Any
-    labels: Any  # nnU-Net's label manager.
-    scheme: Scheme
+class TrainedModel(Preprocessing):
+    folder: ModelFolder
+    trainer: type[nnUNetTrainer]
+    labels: LabelManager
+    scheme: LabelScheme
     mirror_axes: tuple[int, ...]
     thresholds: Thresholds | None
-    folds: list[int | str]
+    folds: list[FoldName]
     networks: list[nn.Module]  # One for each fold.
     digest: str  # Of the plans and the weights.
 
     @classmethod
-    def load(cls, folder: Path, *, folds: Sequence[int | str] | None, checkpoint: str) -> Model:
-        require_model(folder)
-        files = _checkpoint_files(folder, folds, checkpoint)
-        checkpoints = [trust.read_checkpoint(file) for file in files]
+    def load(
+        cls, folder: Path, *, folds: Sequence[FoldName] | None, checkpoint: str = FINAL_CHECKPOINT
+    ) -> TrainedModel:
+        chosen = _chosen_folds(model := ModelFolder.open(folder), folds, checkpoint)
+        checkpoints = [read_checkpoint(fold.checkpoint(checkpoint)) for fold in chosen]
         try:
-            return cls._of(folder, list(map(_fold_of, files)), checkpoints)
+            return cls._of(model, [fold.name for fold in chosen], checkpoints)
         except MMSCAError as error:
             raise MMSCAError(f"Cannot use {folder}: {str(error).removesuffix('.')}.") from error
         except _MALFORMED as error:
@@ -69,27 +124,29 @@ class Model(Preprocessing):
             raise MMSCAError(f"The plans, dataset.json and checkpoints in {folder} do not fit ({cause}).") from error
 
     @classmethod
-    def _of(cls, folder: Path, folds: list[int | str], checkpoints: list[dict[str, Any]]) -> Model:
-        first, dataset = checkpoints[0], read_json(folder / "dataset.json")
-        plans = PlansManager(dict(read_json(folder / "plans.json")))
+    def _of(cls, folder: ModelFolder, folds: list[FoldName], checkpoints: list[JsonObject]) -> TrainedModel:
+        first, dataset = checkpoints[0], folder.dataset
+        plans = PlansManager(dict(folder.plans))
         configuration = plans.get_configuration(first["init_args"]["configuration"])
-        trust.require_known_network(configuration)
-        trust.require_known_steps(plans, configuration)
-        trust.require_valid_geometry(configuration)
-        scheme, trainer = Scheme.of_dataset(dataset), find_trainer(first["trainer_name"])
+        require_known_network(configuration)
+        require_known_steps(plans, configuration)
+        require_valid_geometry(configuration)
+        scheme, trainer = LabelScheme.of_dataset(dataset), find_trainer(first["trainer_name"])
         if configuration.previous_stage_name:
             raise MMSCAError("it is the second stage of a cascade, which only nnUNetv2_predict runs")
         if not scheme.is_only_brats:
             raise MMSCAError(f"its labels {list(dataset['labels'])} are not BraTS's regions or tissues")
         # nnU-Net's label manager keeps values in quotes as text, and needs an order even where we do not use it.
         unquoted = {name: list(v) if len(v) > 1 else v[0] for name, v in declared_values(dataset["labels"]).items()}
-        described = dataset | {"labels": unquoted, "regions_class_order": scheme.painted or None}
+        described = dataset | {"labels": unquoted, "regions_class_order": scheme.regions_class_order or None}
         labels = plans.get_label_manager(described)
-        network = build_network(trainer, plans, configuration, described).eval()
+        network = planned_network(trainer, plans, configuration, described).eval()
         networks = [network, *(copy.deepcopy(network) for _ in checkpoints[1:])]
         mirror_axes = tuple(first.get("inference_allowed_mirroring_axes") or ())
-        shared = {key: value for key, value in plans.plans.items() if key not in (PLANS_KEY, "configurations")}
-        digest = hashlib.sha256(repr((shared, configuration, dataset, first["trainer_name"], mirror_axes)).encode())
+        shared = {key: value for key, value in plans.plans.items() if key not in (THRESHOLDS_KEY, "configurations")}
+        # Format 1 stores this digest, of a Python literal and the weights, in an unfinished adaptation.
+        described_by = shared, configuration.configuration, dataset, first["trainer_name"], mirror_axes
+        digest = hashlib.sha256(str(described_by).encode())
         for each, checkpoint in zip(networks, checkpoints, strict=True):
             each.load_state_dict(checkpoint["network_weights"])
             for tensor in (*each.parameters(), *each.buffers()):
@@ -103,39 +160,35 @@ class Model(Preprocessing):
     @property
     def is_robust(self) -> bool:
         """Whether it was trained to do without any of its sequences."""
-        return issubclass(self.trainer, DroppingTrainer)
+        return issubclass(self.trainer, MMSCATrainer_robust)
 
-    def prepare(self, scan: Scan, *, as_stock: bool) -> Prepared:
-        volumes = self.turned(scan, as_stock=as_stock)
+    def prepare(self, scan: Scan, *, as_stock: bool) -> NetworkInput:
+        volumes = self.oriented(scan, as_stock=as_stock)
         data, _, properties = self.run(volumes)
         stored = next(iter(scan.values())).affine
-        return Prepared(torch.as_tensor(data, dtype=torch.float32).contiguous(), properties, volumes[0], stored)
+        return NetworkInput(torch.as_tensor(data, dtype=torch.float32).contiguous(), properties, volumes[0], stored)
 
-    def probabilities(self, logits: Tensor, prepared: Prepared) -> np.ndarray:
+    def probabilities(self, logits: Tensor, prepared: NetworkInput) -> np.ndarray:
         """Of each output, on the scan's own grid."""
         _, outputs = convert_predicted_logits_to_segmentation_with_correct_shape(
             logits, self.plans, self.configuration, self.labels, prepared.properties, True, torch.get_num_threads()
         )
-        return np.moveaxis(replace(prepared.turned, voxels=outputs.T).oriented_like(prepared.affine).voxels, -1, 0)
+        return np.moveaxis(replace(prepared.oriented, voxels=outputs.T).oriented_like(prepared.affine).voxels, -1, 0)
 
 
-def _fold_of(checkpoint: Path) -> int | str:
-    fold = checkpoint.parent.name.removeprefix("fold_")
-    return int(fold) if fold.isdecimal() else fold
-
-
-def _checkpoint_files(folder: Path, folds: Sequence[int | str] | None, name: str) -> list[Path]:
+def _chosen_folds(model: ModelFolder, names: Sequence[FoldName] | None, checkpoint: str) -> list[Fold]:
+    """Return the named folds, or else the numbered ones that have the checkpoint, or else `fold_all`."""
+    if names:
+        folds = list(dict.fromkeys(map(model.fold, names)))
+        if missing := [file for fold in folds if not (file := fold.checkpoint(checkpoint)).is_file()]:
+            raise MMSCAError(f"{missing[0]} does not exist.")
+        return folds
+    ready = [fold for fold in model.folds() if fold.checkpoint(checkpoint).is_file()]
+    folds = [fold for fold in ready if isinstance(fold.name, int)] or [fold for fold in ready if fold.name == "all"]
     if not folds:
-        begun = sorted(path.name.removeprefix("fold_") for path in folder.glob("fold_*") if path.is_dir())
-        done = [fold for fold in begun if (folder / f"fold_{fold}" / name).is_file()]
-        folds = [fold for fold in done if fold.isdecimal()] or [fold for fold in done if fold == "all"]
-        if not folds:
-            raise MMSCAError(
-                f"{folder} has no fold with a {name}. For an unfinished one, give -chk checkpoint_latest.pth."
-            )
-        if unfinished := [fold for fold in begun if fold not in done]:
-            log.warning("%s has no %s for fold %s, which is left out.", folder.name, name, ", ".join(unfinished))
-    files = [folder / f"fold_{fold}" / name for fold in dict.fromkeys(map(str, folds))]
-    if missing := [file for file in files if not file.is_file()]:
-        raise MMSCAError(f"{missing[0]} does not exist.")
-    return files
+        raise MMSCAError(
+            f"{model.path} has no fold with a {checkpoint}. For an unfinished one, give -chk {LATEST_CHECKPOINT}."
+        )
+    if unfinished := [str(fold.name) for fold in model.folds() if fold not in ready]:
+        log.warning("%s has no %s for fold %s, which is left out.", model.name, checkpoint, ", ".join(unfinished))
+    return folds

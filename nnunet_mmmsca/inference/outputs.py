@@ -8,29 +8,28 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from filelock import FileLock
 
-from nnunet_mmmsca import escaping
-from nnunet_mmmsca.brats.editions import edition_named
-from nnunet_mmmsca.brats.labels import POST_TREATMENT_REGIONS, Tissue
-from nnunet_mmmsca.brats.marks import Mark, checksum, read_mark
+from nnunet_mmmsca.brats.editions import POST_TREATMENT_REGIONS, Tissue, edition_named
+from nnunet_mmmsca.brats.mask_header import MaskHeader, read_mask_header, voxel_checksum
 from nnunet_mmmsca.brats.tables import patient_key, read_table
 from nnunet_mmmsca.brats.volumes import Volume, compress
-from nnunet_mmmsca.cache import Cache, cache_beside
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_whole_json, write_bytes, write_json
 from nnunet_mmmsca.inference.overlay import overlay_png
 from nnunet_mmmsca.inference.segmentation import Segmentation
-from nnunet_mmmsca.output_files import OutputFiles, put_aside
-from nnunet_mmmsca.parallel import try_cases
+from nnunet_mmmsca.utils.cache import Cache, cache_beside, file_digest
+from nnunet_mmmsca.utils.files import JsonObject, read_whole_json, write_bytes, write_json
+from nnunet_mmmsca.utils.output_files import OutputFiles, move_to_replaced
+from nnunet_mmmsca.utils.parallel import try_cases
+from nnunet_mmmsca.utils.tables import to_csv
 
-Extra = Literal["probabilities", "disagreement", "overlays"]  # Each has a folder of that name.
-Row = dict[str, Any]
-_ENDINGS: dict[Extra, str] = {"probabilities": ".nii.gz", "disagreement": ".nii.gz", "overlays": ".png"}
+ExtraOutput = Literal["probabilities", "disagreement", "overlays"]  # Each has a folder of that name.
+Row = JsonObject
+_ENDINGS: dict[ExtraOutput, str] = {"probabilities": ".nii.gz", "disagreement": ".nii.gz", "overlays": ".png"}
 TABLE = "volumes.csv"
 _SCANS = f".{TABLE}.scans"  # The digest of each mask's scans, for when an editor drops it from the header.
 _NOTES = ("absent", "unreliable", "corrected")
@@ -38,21 +37,21 @@ _COLUMNS = ("case", "labels", *(f"{region}_ml" for region in POST_TREATMENT_REGI
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredMask:
     """A whole mask that this command once wrote."""
 
-    mark: Mark
+    header: MaskHeader
     volume: Volume
 
     @cached_property
     def corrected(self) -> bool:
-        return checksum(self.volume.voxels) != self.mark.checksum
+        return voxel_checksum(self.volume.voxels) != self.header.checksum
 
 
 class OutputFolder:
     """Any thread may use it, each for a case of its own. Other processes may write to the folder meanwhile."""
 
-    def __init__(self, path: Path, extras: Collection[Extra] = ()) -> None:
+    def __init__(self, path: Path, extras: Collection[ExtraOutput] = ()) -> None:
         self.path, self.extras = path, extras
         self.replaced: list[str] = []  # The names of the files that were put aside.
         self.corrected: list[str] = []  # The cases whose masks someone has edited, and that were left as they are.
@@ -63,7 +62,7 @@ class OutputFolder:
     def mask(self, case: str) -> Path:
         return self.path / f"{case}.nii.gz"
 
-    def _extra(self, case: str, kind: Extra) -> Path:
+    def _extra(self, case: str, kind: ExtraOutput) -> Path:
         return self.path / kind / f"{case}{_ENDINGS[kind]}"
 
     def _read_records(self) -> None:
@@ -78,7 +77,7 @@ class OutputFolder:
         targets = [path for case in cases for path in (self.mask(case), *(self._extra(case, e) for e in _ENDINGS))]
         taken = {_identity(path) for path in inputs if path.exists()}
         for target in (*targets, self.path / TABLE):
-            if target.exists() and _identity(target) in taken and not read_mark(target):
+            if target.exists() and _identity(target) in taken and not read_mask_header(target):
                 raise MMSCAError(f"{target} is one of the inputs, and would be overwritten. Choose another -o.")
 
     def is_current(self, case: str, origin: tuple[str, str]) -> bool:
@@ -86,8 +85,8 @@ class OutputFolder:
         if (stored := self._read(case)) is None:
             return False
         if not stored.corrected:
-            return stored.mark.origin == origin and all(self._extra(case, kind).exists() for kind in self.extras)
-        if stored.mark.scans not in ("", origin[0]):
+            return stored.header.origin == origin and all(self._extra(case, kind).exists() for kind in self.extras)
+        if stored.header.scans not in ("", origin[0]):
             raise MMSCAError(f"{self.mask(case)} is a corrected mask of other scans. Move it, or choose another -o.")
         self.corrected.append(case)
         return True
@@ -101,7 +100,7 @@ class OutputFolder:
             for kind, content in extras.items():
                 OutputFiles(file := self._extra(case, kind), move_others=True).write({file.name: content})
             write_bytes(self.mask(case), mask)
-        stored = _Stored(segmentation.mark, Volume.of(segmentation.mask, self.mask(case)))
+        stored = _StoredMask(segmentation.header, Volume.of(segmentation.mask, self.mask(case)))
         self._rows[case, hashlib.sha256(mask).hexdigest()] = _row(case, stored)
 
     def write_table(self) -> tuple[pd.DataFrame, dict[str, str]]:
@@ -122,62 +121,68 @@ class OutputFolder:
             if rows:
                 write_json(self.path / _SCANS, {case: self._scans[case] for case in rows if case in self._scans})
                 orphaned = any(any(cells.values()) for case, cells in added.items() if case not in rows)
-                files.write({TABLE: escaping.to_csv(table).encode()}, keep_earlier=orphaned)
+                files.write({TABLE: to_csv(table).encode()}, keep_earlier=orphaned)
         return table, problems
 
     def _measure(self, cache: Cache, case: str) -> Row | None:
-        if not (mark := self._mark(case)):
+        if not (header := self._header(case)):
             return None
-        self._scans[case] = mark.scans
-        key = case, hashlib.sha256(self.mask(case).read_bytes()).hexdigest()
-        return self._rows.get(key) or cache.get((key, mark), lambda: (found := self._read(case)) and _row(case, found))
+        self._scans[case] = header.scans
+        key = case, file_digest(self.mask(case))
+
+        def measure() -> Row | None:
+            return _row(case, stored) if (stored := self._read(case)) else None
+
+        return self._rows.get(key) or cache.get((key, header), measure)
 
     def _unmeasured(self, case: str) -> Row:
         """The row stays, because it may be all that tells whose labels the mask has."""
         earlier = self._earlier.get(case, {})
         return {"case": case} | {name: earlier[name] for name in ("labels", *_NOTES) if name in earlier}
 
-    def _content(self, kind: Extra, case: str, segmentation: Segmentation, background: Volume) -> bytes:
+    def _content(self, kind: ExtraOutput, case: str, segmentation: Segmentation, background: Volume) -> bytes:
         if kind != "overlays":
             return compress(getattr(segmentation, kind))
         cavity = Tissue.CAVITY in segmentation.edition.labels.values()
-        tissues = segmentation.tissues * (cavity or segmentation.tissues != Tissue.CAVITY.value)
+        tissues = segmentation.tissues
+        if not cavity:
+            tissues = np.where(tissues == Tissue.CAVITY.value, np.uint8(0), tissues)
         with self._drawing:
             return overlay_png(background, tissues, title=case, cavity=cavity)
 
-    def _mark(self, case: str) -> Mark | None:
+    def _header(self, case: str) -> MaskHeader | None:
         """Many editors drop the header's text. The table then still shows that the mask was ours."""
-        if mark := read_mark(self.mask(case)):
-            return mark
+        if header := read_mask_header(self.mask(case)):
+            return header
         row = self._earlier.get(case, {})
         if not (edition := edition_named(row.get("labels", ""))):
             return None
         unprepared = tuple(word for word in row.get("unreliable", "").split() if word != "ET")
-        return Mark(edition, self._scans.get(case, ""), "", "", tuple(row.get("absent", "").split()), unprepared)
+        return MaskHeader(edition, self._scans.get(case, ""), "", "", tuple(row.get("absent", "").split()), unprepared)
 
-    def _read(self, case: str) -> _Stored | None:
+    def _read(self, case: str) -> _StoredMask | None:
         """None if the mask is absent or damaged."""
         try:
             volume = Volume.read(self.mask(case))
         except MMSCAError:
             return None
-        if not (mark := self._mark(case)):
+        if not (header := self._header(case)):
             raise MMSCAError(f"{volume.path} is not from mmsca predict, so it stays. Move it, or choose another -o.")
-        return _Stored(mark, volume)
+        return _StoredMask(header, volume)
 
     def _clear(self, case: str, origin: tuple[str, str]) -> None:
         """A mask of other scans or models is work that this run does not redo."""
         mask, stored = self.mask(case), self._read(case)
         if stored and stored.corrected:
             raise MMSCAError(f"{mask} was edited during this run, so it stays.")
-        if stored and stored.mark.origin == origin:
+        if stored and stored.header.origin == origin:
             return  # Only an extra was lacking, and the others still hold.
-        if read_mark(mask):
+        if read_mask_header(mask):
             for file in (self._extra(case, kind) for kind in _ENDINGS):
                 if file.exists():
                     OutputFiles(file, move_others=True).remove(file.name)
         if mask.exists():
-            put_aside(self.path, [mask.name])
+            move_to_replaced(self.path, [mask.name])
             self.replaced.append(mask.name)
 
 
@@ -198,15 +203,15 @@ def _read_rows(table: Path, cases: Collection[str]) -> dict[str, dict[str, str]]
     return {}
 
 
-def _row(case: str, stored: _Stored) -> Row:
-    mark, edition = stored.mark, stored.mark.edition
+def _row(case: str, stored: _StoredMask) -> Row:
+    header, edition = stored.header, stored.header.edition
     tissues = stored.volume.relabelled(edition.labels, scheme=f"BraTS {edition.name}").ravel(order="K")
     counts, millilitres = (
         np.bincount(tissues[tissues != 0], minlength=len(Tissue)),
         math.prod(stored.volume.spacing) / 1000,
     )
-    unreliable = [*mark.unprepared, "ET"] if "T1ce" in mark.absent else mark.unprepared
-    notes = " ".join(mark.absent), " ".join(unreliable), "yes" if stored.corrected else ""
+    unreliable = [*header.unprepared, "ET"] if "T1ce" in header.absent else header.unprepared
+    notes = " ".join(header.absent), " ".join(unreliable), "yes" if stored.corrected else ""
     return {"case": case, "labels": edition.name, **dict(zip(_NOTES, notes, strict=True))} | {
         f"{name}_ml": int(counts[list(region)].sum()) * millilitres
         for name, region in POST_TREATMENT_REGIONS.items()

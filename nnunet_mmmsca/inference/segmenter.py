@@ -1,6 +1,5 @@
 """`Segmenter`: scans in, mask out."""
 
-import hashlib
 import logging
 import os
 import threading
@@ -15,22 +14,24 @@ import numpy as np
 import torch
 from nibabel.spatialimages import SpatialImage
 
-from nnunet_mmmsca.brats.cases import Found, case_of_files, find_scans
+from nnunet_mmmsca.brats.cases import FoundCases, case_of_files, find_scans
 from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.editions import CHANNELS, GLIOMA, POST_TREATMENT, Edition, require_edition
 from nnunet_mmmsca.brats.scans import check_scan, read_scan
 from nnunet_mmmsca.brats.sources import Source, read_source
 from nnunet_mmmsca.brats.volumes import Scan, Volume, bounding_box
-from nnunet_mmmsca.devices import choose_device
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-from nnunet_mmmsca.inference.logits import FastFolds, StockFolds
-from nnunet_mmmsca.inference.model import Model, Prepared
-from nnunet_mmmsca.inference.postprocessing import Thresholds
-from nnunet_mmmsca.inference.segmentation import Opinion, Segmentation
+from nnunet_mmmsca.inference.logits import FastPredictor, StockPredictor
+from nnunet_mmmsca.inference.model import NetworkInput, TrainedModel
+from nnunet_mmmsca.inference.segmentation import ModelLogits, Segmentation
+from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT, FoldName
+from nnunet_mmmsca.postprocessing.thresholds import Thresholds
+from nnunet_mmmsca.training.devices import choose_device
+from nnunet_mmmsca.utils.cache import digest
 
 log = logging.getLogger(__name__)
 
-METHOD = 2  # Raise this when the same model and settings would give another mask, so that reruns remake it.
+METHOD_VERSION = 2  # Raise this when the same model and settings would give another mask, so that reruns remake it.
 
 PathLike = str | os.PathLike[str]
 Image = PathLike | SpatialImage
@@ -38,12 +39,12 @@ Given = TypeVar("Given")
 
 
 @dataclass(frozen=True)
-class Ready:
+class PreprocessedCase:
     """A scan that only waits for the networks."""
 
     grid: Volume
     box: tuple[slice, ...]
-    prepared: list[Prepared]  # For each model.
+    prepared: list[NetworkInput]  # For each model.
     edition: Edition
     absent: tuple[str, ...]
     unprepared: tuple[str, ...]
@@ -63,8 +64,8 @@ class Segmenter:
         self,
         models: PathLike | Sequence[PathLike],
         *,
-        folds: Sequence[int | str] | int | str | None = None,
-        checkpoint: str = "checkpoint_final.pth",
+        folds: Sequence[FoldName] | FoldName | None = None,
+        checkpoint: str = FINAL_CHECKPOINT,
         device: str | None = None,
         mirror: bool = True,
         tiles: bool = False,
@@ -73,18 +74,18 @@ class Segmenter:
         allow_unprepared: bool = False,
     ) -> None:
         folders = [models] if isinstance(models, str | os.PathLike) else models
-        folds = [folds] if isinstance(folds, int | str) else folds
+        folds = [folds] if isinstance(folds, FoldName) else folds
         if not folders:
             raise MMSCAError("Name at least one model folder.")
         self.device = torch.device(choose_device(device))
-        self.models = [Model.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
+        self.models = [TrainedModel.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
         self.channels = tuple(dict.fromkeys(name for model in self.models for name in model.channels))
         self.may_lack = all(model.is_robust for model in self.models)
         self.thresholds = Thresholds.mildest([m.thresholds for m in self.models if m.thresholds and postprocess])
-        settings = METHOD, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
-        self.digest = hashlib.sha256(repr(settings).encode()).hexdigest()
+        settings = METHOD_VERSION, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
+        self.digest = digest(settings)
         self._tiles, self._allow_unprepared, self._lock = tiles, allow_unprepared, threading.Lock()
-        run = partial(StockFolds) if tiles else partial(FastFolds, one_pass=one_pass)
+        run = partial(StockPredictor) if tiles else partial(FastPredictor, one_pass=one_pass)
         self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
 
     def __call__(
@@ -100,7 +101,7 @@ class Segmenter:
         scan, named = self._read_sequences(sequences) if case is None else self._read_case(Path(case))
         return self.run(self.prepare(scan, self.edition_for(named, wanted=edition), named=named))
 
-    def find(self, sources: Sequence[Source]) -> Found:
+    def find(self, sources: Sequence[Source]) -> FoundCases:
         """`_0000` is the models' first channel, unless they differ in that."""
         orders = {model.channels for model in self.models}
         numbering = orders.pop() if len(orders) == 1 else None
@@ -124,7 +125,7 @@ class Segmenter:
         # 2024's names are 2023's, and its labels only add the cavity.
         return named if named and named is not GLIOMA else POST_TREATMENT if cavity else GLIOMA
 
-    def prepare(self, scan: Scan, edition: Edition, *, named: Edition | None = None) -> Ready:
+    def prepare(self, scan: Scan, edition: Edition, *, named: Edition | None = None) -> PreprocessedCase:
         """May run in any thread, beside `run`. The mask is in `edition`, and the case is `named` as in one."""
         grid = next(iter(scan.values()))
         if unprepared := require_prepared(scan, allow=self._allow_unprepared):
@@ -135,21 +136,21 @@ class Segmenter:
             caution = " Its enhancing tumour is unreliable." if "T1ce" in absent else ""
             log.warning("Segmenting %s without %s.%s", grid.path, ", ".join(absent), caution)
         prepared = [model.prepare(cropped, as_stock=self._tiles) for model in self.models]
-        return Ready(grid, box, prepared, edition, absent, unprepared, self.thresholds.limited(edition, named))
+        return PreprocessedCase(
+            grid, box, prepared, edition, absent, unprepared, self.thresholds.limited(edition, named)
+        )
 
-    def run(self, ready: Ready) -> Segmentation:
+    def run(self, case: PreprocessedCase) -> Segmentation:
         try:
             with self._lock:
-                opinions = [
-                    Opinion(model, prepared, folds(prepared.data))
-                    for model, folds, prepared in zip(self.models, self._folds, ready.prepared, strict=True)
+                logits = [
+                    ModelLogits(model, prepared, folds(prepared.data))
+                    for model, folds, prepared in zip(self.models, self._folds, case.prepared, strict=True)
                 ]
         except torch.OutOfMemoryError as error:
             advice = "Try -device cpu." if self._tiles else "--tiles needs less."
-            raise MMSCAError(f"The device ran out of memory on {ready.grid.path}. {advice}") from error
-        return Segmentation(
-            ready.grid, ready.box, opinions, ready.thresholds, ready.edition, ready.absent, ready.unprepared
-        )
+            raise MMSCAError(f"The device ran out of memory on {case.grid.path}. {advice}") from error
+        return Segmentation(case.grid, case.box, logits, case.thresholds, case.edition, case.absent, case.unprepared)
 
     def _read_case(self, path: Path) -> tuple[Scan, Edition | None]:
         found = self.find([read_source(path)])

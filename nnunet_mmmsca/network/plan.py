@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import pydoc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import nn
 
 from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.utils.files import JsonObject
 
 Conv = type[nn.Conv2d] | type[nn.Conv3d]
 
@@ -24,11 +25,11 @@ class BlockStyle:
     conv_op: Conv
     conv_bias: bool = False
     norm_op: type[nn.Module] | None = None
-    norm_op_kwargs: dict[str, Any] | None = None
+    norm_op_kwargs: JsonObject | None = None
     dropout_op: type[nn.Module] | None = None
-    dropout_op_kwargs: dict[str, Any] | None = None
+    dropout_op_kwargs: JsonObject | None = None
     nonlin: type[nn.Module] = nn.LeakyReLU
-    nonlin_kwargs: dict[str, Any] | None = None
+    nonlin_kwargs: JsonObject | None = None
 
     def activation(self) -> nn.Module:
         return self.nonlin(**(self.nonlin_kwargs or {}))
@@ -47,7 +48,7 @@ class UNetPlan:
     decoder_depths: Sequence[int]
 
     @classmethod
-    def from_architecture(cls, architecture: Mapping[str, Any]) -> UNetPlan:
+    def from_architecture(cls, architecture: JsonObject) -> UNetPlan:
         """Read the `architecture` entry of a configuration in the plans."""
         depth_key = _depth_key(architecture["network_class_name"])
         options = dict(architecture["arch_kwargs"])
@@ -89,7 +90,7 @@ def _locate(name: str | None) -> object:
     return found
 
 
-def _take_style(options: dict[str, Any]) -> BlockStyle:
+def _take_style(options: JsonObject) -> BlockStyle:
     if options.get("conv_op") not in (nn.Conv2d, nn.Conv3d):
         raise _cannot_serve(f"conv_op must be Conv2d or Conv3d, not {options.get('conv_op')!r}")
     if options.get("nonlin") is None:
@@ -97,7 +98,7 @@ def _take_style(options: dict[str, Any]) -> BlockStyle:
     return BlockStyle(**{each.name: options.pop(each.name) for each in fields(BlockStyle) if each.name in options})
 
 
-def _take(options: dict[str, Any], key: str, count: int) -> list[Any]:
+def _take(options: JsonObject, key: str, count: int) -> list[Any]:
     if key not in options:
         raise _cannot_serve(f"{key} is missing")
     return _spread(options.pop(key), count, key)

@@ -1,11 +1,12 @@
 """What a U-Net learns from scans without labels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from nnunet_mmmsca.network.plan import Conv
 
 EMBEDDING = 64
 TEMPERATURE = 0.1
@@ -19,9 +20,9 @@ class PretextNetwork(nn.Module):
     Returns the first views restored by the decoder, and then an embedding of every view at each lower level.
     """
 
-    def __init__(self, unet: Any, *, conv: Any, widths: Sequence[int]) -> None:
+    def __init__(self, unet: nn.Module, *, conv: Conv, widths: Sequence[int]) -> None:
         super().__init__()
-        self.encoder, self.decoder = unet.encoder, unet.decoder
+        self.encoder, self.decoder = unet.get_submodule("encoder"), unet.get_submodule("decoder")
         self.projections = nn.ModuleList(
             nn.Sequential(conv(width, width, 1), nn.LeakyReLU(), conv(width, EMBEDDING, 1))
             for width in widths[len(widths) // 2 :]
@@ -51,6 +52,6 @@ def info_nce(first: Tensor, second: Tensor) -> Tensor:
     one, other = (each.movedim(1, -1).flatten(0, -2) for each in (first, second.flip(-1)))
     places = torch.randperm(len(one), device=one.device)[:MOST_PLACES]
     with torch.autocast(one.device.type, enabled=False):
-        likeness = functional.normalize(one[places]) @ functional.normalize(other[places]).T / TEMPERATURE
+        similarity = functional.normalize(one[places]) @ functional.normalize(other[places]).T / TEMPERATURE
     own = torch.arange(len(places), device=one.device)
-    return (functional.cross_entropy(likeness, own) + functional.cross_entropy(likeness.T, own)) / 2
+    return (functional.cross_entropy(similarity, own) + functional.cross_entropy(similarity.T, own)) / 2

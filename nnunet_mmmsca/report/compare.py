@@ -1,28 +1,27 @@
 """From results folders to the report's files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jinja2
 import pandas as pd
 
-from nnunet_mmmsca import escaping
-from nnunet_mmmsca.output_files import OutputFiles
-from nnunet_mmmsca.report import drawing, experiments, few_labels, figures, provenance, subsets, summary, tables
-from nnunet_mmmsca.report.comparison import Comparison, gather
-from nnunet_mmmsca.report.drawing import Picture
-from nnunet_mmmsca.report.models import read_models, require_like_training
-from nnunet_mmmsca.report.overlays import overlays
-from nnunet_mmmsca.report.tables import Table
+from nnunet_mmmsca.report import experiments, figures, summary, tables
+from nnunet_mmmsca.report.comparison import Comparison, score_models
+from nnunet_mmmsca.report.figures import RenderedFigure
+from nnunet_mmmsca.scoring.cross_validation import read_cross_validations, require_same_dataset
+from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.utils.output_files import OutputFiles
+from nnunet_mmmsca.utils.tables import Table, escape_latex, escape_markdown, markdown_table, to_csv
 
 ExtraFile = Literal["grid.csv", "test.csv", "subsets.csv"]
 _PAGES = ("tables.tex", "report.md", "report.html", "scans.html")
 
 
 @dataclass(frozen=True)
-class Extra:
+class ExtraResults:
     """The scores of a further experiment."""
 
     file: ExtraFile
@@ -33,13 +32,13 @@ class Extra:
 @dataclass(frozen=True)
 class Report:
     title: str
-    verdicts: Sequence[summary.Verdict]
+    verdicts: Sequence[summary.Conclusion]
     method: str
     scope: str
     cautions: Sequence[str]
-    sections: Sequence[Table | Picture]
+    sections: Sequence[Table | RenderedFigure]
     cases: Table
-    scans: Picture  # It has a page of its own, so that the report can be passed on.
+    scans: RenderedFigure  # It has a page of its own, so that the report can be passed on.
 
 
 def compare(
@@ -60,37 +59,41 @@ def compare(
     """
     files = OutputFiles(output / "cases.csv")
     files.require_free(["cases.csv", *_PAGES])
+    models = read_cross_validations(folders, folds=folds, reference=reference, seeds=seeds)
     if not allow_different_datasets:
-        require_like_training(read_models(folders))
-    files.write(render_report(gather(folders, output, reference=reference, folds=folds, seeds=seeds)))
+        require_same_dataset(models)
+    files.write(render_report(score_models(models, output, seeds=seeds)))
     return output / "report.html"
 
 
 def render_report(
-    comparison: Comparison, extras: Sequence[Extra] = (), *, record: Mapping[str, Any] | None = None
+    comparison: Comparison, extras: Sequence[ExtraResults] = (), *, record: JsonObject | None = None
 ) -> dict[str, bytes]:
     """The content of each file, by its path within the report's folder."""
-    if (scores := subsets.gather_subsets(comparison)) is not None:
-        extras = [*extras, Extra("subsets.csv", scores, subsets.tables(scores, comparison.cases))]
+    if (scores := experiments.gather_subsets(comparison)) is not None:
+        extras = [*extras, ExtraResults("subsets.csv", scores, experiments.missing_sequences(scores, comparison.cases))]
     report = _build(comparison, [table for extra in extras for table in extra.tables], record or {})
     rows: dict[str, pd.DataFrame] = {"cases.csv": comparison.runs, **{extra.file: extra.rows for extra in extras}}
-    pictures, templates = [each for each in (*report.sections, report.scans) if isinstance(each, Picture)], _templates()
+    pictures, templates = (
+        [each for each in (*report.sections, report.scans) if isinstance(each, RenderedFigure)],
+        _templates(),
+    )
     return (
-        {name: escaping.to_csv(table).encode() for name, table in rows.items()}
+        {name: to_csv(table).encode() for name, table in rows.items()}
         | {f"figures/{each.name}.{kind}": getattr(each, kind) for each in pictures for kind in ("svg", "pdf")}
         | {name: templates.get_template(name).render(report=report).encode() for name in _PAGES}
     )
 
 
-def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str, Any]) -> Report:
-    with drawing.style():
+def _build(comparison: Comparison, extras: Sequence[Table], record: JsonObject) -> Report:
+    with figures.figure_style():
         sections = [
             experiments.ablation(comparison),
             experiments.rivals(comparison),
             experiments.seeds(comparison),
             *extras,
-            few_labels.table(comparison),
-            few_labels.curve(comparison),
+            experiments.few_labels(comparison),
+            experiments.label_efficiency(comparison),
             figures.dice_against_time(comparison),
             tables.differences(comparison),
             figures.paired_differences(comparison),
@@ -109,16 +112,18 @@ def _build(comparison: Comparison, extras: Sequence[Table], record: Mapping[str,
             figures.precision_recall_curves(comparison),
             tables.costs(comparison),
             tables.settings(comparison),
-            provenance.table(comparison, record),
+            tables.provenance(comparison, record),
         ]
-        scans = overlays(comparison)
+        scans = figures.overlays(comparison)
     return Report(
-        title=f"Cross-validation on {comparison.models[0].plans['dataset_name']}",
+        title=f"Cross-validation on {comparison.baseline.folder.plans['dataset_name']}",
         verdicts=summary.verdicts(comparison),
         method=summary.method(comparison),
         scope=summary.scope(comparison),
         cautions=summary.cautions(comparison),
-        sections=[each for each in sections if isinstance(each, Picture) or (isinstance(each, Table) and each.rows)],
+        sections=[
+            each for each in sections if isinstance(each, RenderedFigure) or (isinstance(each, Table) and each.rows)
+        ],
         cases=tables.per_case(comparison),
         scans=scans,
     )
@@ -132,6 +137,6 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"md": escaping.markdown, "tex": escaping.latex}
+    templates.filters |= {"md": escape_markdown, "md_table": markdown_table, "tex": escape_latex}
     templates.tests["table"] = lambda section: isinstance(section, Table)
     return templates

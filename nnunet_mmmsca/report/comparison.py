@@ -1,24 +1,20 @@
 """Everything that a report is made from."""
 
 import logging
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 import pandas as pd
 
-from nnunet_mmmsca.brats.labels import CAVITY, REGIONS, TISSUES
-from nnunet_mmmsca.brats.masks import Mask
-from nnunet_mmmsca.brats.schemes import Scheme
-from nnunet_mmmsca.cache import Cache, cache_beside
-from nnunet_mmmsca.evaluation.paired import Difference, paired_difference
-from nnunet_mmmsca.report.history import read_history
-from nnunet_mmmsca.report.models import Model, Prediction, read_models, shared_folds
-from nnunet_mmmsca.report.references import describe_cases, find_references, require_same_references
-from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
-from nnunet_mmmsca.scoring.thresholds import Trials
+from nnunet_mmmsca.brats.editions import CAVITY, REGIONS, TISSUES
+from nnunet_mmmsca.nnunet.folders import ModelFolder
+from nnunet_mmmsca.postprocessing.learning import ThresholdScores
+from nnunet_mmmsca.scoring.cross_validation import CrossValidation
+from nnunet_mmmsca.scoring.pairs import score_pairs
+from nnunet_mmmsca.scoring.statistics import Difference, paired_difference
+from nnunet_mmmsca.utils.cache import Cache, cache_beside
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +23,38 @@ MEAN = "Mean"
 
 @dataclass(frozen=True)
 class Comparison:
-    """Dictionaries are by model name, the baseline first."""
+    """The scores of several models on the same cases. Dictionaries are by model name, the baseline first.
 
-    models: Sequence[Model]
-    folds: Sequence[int]
-    cases: pd.DataFrame  # By case: fold, patient, edition, grade.
-    pairs: dict[str, dict[str, Pair]]
-    runs: pd.DataFrame  # What cases.csv holds.
+    Attributes:
+        repeats: Each model's cross-validation for every seed.
+        runs: What `cases.csv` holds.
+        curves: The first seed's precision-recall curves.
+        sizes: The parameters and FLOPs.
+        trials: The scores of post-processing for every seed, if the labels are BraTS's.
+    """
+
+    repeats: dict[str, list[CrossValidation]]
+    runs: pd.DataFrame
     curves: dict[str, pd.DataFrame]
-    histories: dict[str, pd.DataFrame]
     sizes: dict[str, Sequence[int] | None]
-    trials: dict[str, list[Trials]]  # Of post-processing, for each repeat. Empty unless the labels are BraTS's.
-    repeats: dict[str, list[Model]]  # Each model with its other seeds. Pairs, curves and histories are the first's.
+    trials: dict[str, list[ThresholdScores]]
+
+    @property
+    def models(self) -> list[CrossValidation]:
+        """The first seed of each."""
+        return [first for first, *_ in self.repeats.values()]
+
+    @property
+    def baseline(self) -> CrossValidation:
+        return self.models[0]
+
+    @property
+    def folds(self) -> Sequence[int]:
+        return self.baseline.folds
+
+    @property
+    def cases(self) -> pd.DataFrame:
+        return self.baseline.cases
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -53,7 +69,7 @@ class Comparison:
 
     @property
     def names(self) -> list[str]:
-        return [model.name for model in self.models]
+        return list(self.repeats)
 
     @cached_property
     def regions(self) -> list[str]:
@@ -79,7 +95,7 @@ class Comparison:
 
     def training_hours(self, name: str) -> float:
         """Of one fold, on average. NaN without logs."""
-        return self.histories[name].groupby("fold")["hours"].max().mean()
+        return self.repeats[name][0].history.groupby("fold")["hours"].max().mean()
 
     def by_seed(self, name: str, regions: Sequence[str]) -> pd.DataFrame:
         """Each case's mean Dice over these regions, with a column for each seed."""
@@ -98,79 +114,40 @@ class Comparison:
         return {name: [against(name, region=region) for region in (*self.regions, None)] for name in self.gains}
 
 
-def gather(
-    folders: Sequence[Path], output: Path, *, reference: Path | None, folds: Sequence[int] | None, seeds: bool = False
-) -> Comparison:
-    """What has been scored is remembered in the report's folder, `output`."""
-    repeats = _repeats(folders) if seeds else {model.name: [model] for model in read_models(folders)}
-    models = [first for first, *_ in repeats.values()]
-    folds = shared_folds([model for each in repeats.values() for model in each], folds)
-    references = find_references(models[0], models[0].predictions(folds), reference)
-    fold_of = {case: fold for fold in folds for case in models[0].folds[fold]}
-    pairs: dict[str, dict[str, Pair]] = {}
-    trials: dict[str, list[Trials]] = {}
-    tables, curves = [], {}
+def score_models(models: Sequence[CrossValidation], output: Path, *, seeds: bool = False) -> Comparison:
+    """Score every prediction. The report's folder, `output`, keeps a cache. With `seeds`, each row has its seed."""
+    repeats: dict[str, list[CrossValidation]] = {}
+    trials: dict[str, list[ThresholdScores]] = {}
+    tables, curves, fold_of = [], {}, models[0].cases["fold"]
     with cache_beside(output / "cases.csv") as cache:
-        for model in (model for each in repeats.values() for model in each):
-            own = pair_up(model, predictions := model.predictions(folds), references)
-            scores = score_pairs(list(own.values()), cache, title=f"Scoring {model.name}")
-            voxels = scores.cases.set_index(["case", "region"])["reference_voxels"].to_dict()
-            require_same_references(model, predictions, voxels, references)
-            keys = {"model": model.name, "fold": scores.cases["case"].map(fold_of)}
+        for model in models:
+            scores = score_pairs(pairs := list(model.pairs.values()), cache, title=f"Scoring {model.name}")
+            model.require_same_references(scores.cases.set_index(["case", "region"])["reference_voxels"].to_dict())
+            keys = pd.DataFrame({"model": model.name, "fold": scores.cases["case"].map(fold_of)})
             tables.append(
-                pd.concat(
-                    [pd.DataFrame(keys | ({"seed": model.setting("seed")} if seeds else {})), scores.cases], axis=1
-                )
+                pd.concat([keys.assign(seed=model.folder.setting("seed")) if seeds else keys, scores.cases], axis=1)
             )
-            if pairs.setdefault(model.name, own) is own and scores.curves is not None:
+            if model.name not in repeats and scores.curves is not None:
                 curves[model.name] = scores.curves
-            if Scheme.of_dataset(model.dataset).is_brats:
-                tried = Trials.of(list(own.values()), cache, title=f"Post-processing {model.name}")
+            repeats.setdefault(model.name, []).append(model)
+            if model.scheme.is_brats:
+                tried = ThresholdScores.of(pairs, cache, title=f"Post-processing {model.name}")
                 trials.setdefault(model.name, []).append(tried)
-        sizes = {model.name: _size(model, cache) for model in models}
-    return Comparison(
-        models,
-        folds,
-        cases=describe_cases(models[0], references).assign(fold=pd.Series(fold_of)),
-        pairs=pairs,
-        runs=pd.concat(tables, ignore_index=True),
-        curves=curves,
-        histories={model.name: read_history(model, folds) for model in models},
-        sizes=sizes,
-        trials=trials,
-        repeats=repeats,
-    )
+        sizes = {name: _size(first.folder, cache) for name, (first, *_) in repeats.items()}
+    return Comparison(repeats, pd.concat(tables, ignore_index=True), curves, sizes, trials)
 
 
-def _repeats(folders: Sequence[Path]) -> dict[str, list[Model]]:
-    """Folders whose names differ only in a final `_seedN` are one model."""
-    groups: dict[str, list[Path]] = {}
-    for folder in dict.fromkeys(folder.absolute() for folder in folders):
-        groups.setdefault(re.sub(r"_seed\d+$", "", str(folder)), []).append(folder)
-    firsts = read_models([first for first, *_ in groups.values()])
-    return {
-        first.name: [first, *(replace(read_models([other])[0], name=first.name) for other in others)]
-        for first, (_, *others) in zip(firsts, groups.values(), strict=True)
-    }
-
-
-def pair_up(model: Model, predictions: Mapping[str, Prediction], references: Mapping[str, Mask]) -> dict[str, Pair]:
-    scheme = Scheme.of_predictions(model.dataset)
-    return {case: Pair(case, references[case], Mask(each.path, scheme)) for case, each in predictions.items()}
-
-
-def _size(model: Model, cache: Cache) -> Sequence[int] | None:
-    if model.is_ensemble or model.setting("patch_size") is None or "__" not in model.folder.name:
+def _size(model: ModelFolder, cache: Cache) -> Sequence[int] | None:
+    if model.setting("patch_size") is None or not model.plans_name:
         return None
-    trainer, *_, configuration = model.folder.name.split("__")
 
     def count() -> tuple[int, int]:
-        from nnunet_mmmsca.training.size import network_size  # Importing torch takes longer than a cached report.
+        from nnunet_mmmsca.training.lookup import network_size  # Importing torch takes longer than a cached report.
 
-        return network_size(trainer, model.plans, configuration, model.dataset)
+        return network_size(model.trainer, model.plans, model.configuration_name, model.dataset)
 
     try:
-        return cache.get((model.folder.name, model.plans["configurations"], model.dataset), count)
+        return cache.get((model.name, model.plans["configurations"], model.dataset), count)
     except Exception as error:  # Other people's trainers can fail in any way, and the scores do not depend on this.
-        log.warning("The size of %s is left out: %s", model.name, error)
+        log.warning("The size of %s is left out: %s", model.trainer, error)
         return None

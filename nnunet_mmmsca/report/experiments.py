@@ -1,24 +1,28 @@
-"""The tables of the paper's experiments. Each has rows only if the comparison holds its models."""
+"""The tables of the paper's experiments and of ours. Each has rows only if the comparison holds its models."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import pandas as pd
 
-from nnunet_mmmsca.brats.labels import REGIONS
-from nnunet_mmmsca.evaluation.paired import paired_difference
+from nnunet_mmmsca.brats.editions import CHANNELS, REGIONS, SUBSETS
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
-from nnunet_mmmsca.report.models import Model
-from nnunet_mmmsca.report.summary import points
-from nnunet_mmmsca.report.tables import Table, fixed
-from nnunet_mmmsca.training.families import ABLATION, CONTROL, FULL, RIVALS
+from nnunet_mmmsca.report.figures import RenderedFigure, add_legend, make_panels, model_colours
+from nnunet_mmmsca.scoring.cross_validation import CrossValidation
+from nnunet_mmmsca.scoring.statistics import format_difference, paired_difference
+from nnunet_mmmsca.training.names import ABLATION, CONTROL, FULL_MODEL, RIVALS
+from nnunet_mmmsca.utils.tables import Table, format_numbers
+
+_WHOLE = " ".join(CHANNELS)
+_COLUMNS = ["case", "sequences", "region", "dice"]
 
 
 def ablation(comparison: Comparison) -> Table:
     names = _by_trainer(comparison, list(ABLATION))
-    shown = names if names.keys() > {CONTROL, FULL} else {}
+    shown = names if names.keys() > {CONTROL, FULL_MODEL} else {}
     rows = [
-        [name, ABLATION[trainer], *fixed(comparison.by_case(name, "dice").mean())]
-        + [against(comparison, name, names[other], among=len(names)) for other in (CONTROL, FULL)]
+        [name, ABLATION[trainer], *format_numbers(comparison.by_case(name, "dice").mean())]
+        + [_difference_cell(comparison, name, names[other], among=len(names)) for other in (CONTROL, FULL_MODEL)]
         for trainer, name in shown.items()
     ]
     return Table(
@@ -31,19 +35,19 @@ def ablation(comparison: Comparison) -> Table:
 
 
 def rivals(comparison: Comparison) -> Table:
-    names = _by_trainer(comparison, [FULL, *RIVALS])
-    shown = [model.name for model in _peers(comparison) if FULL in names and len(names) > 1]
+    names = _by_trainer(comparison, [FULL_MODEL, *RIVALS])
+    shown = [model.name for model in _peers(comparison) if FULL_MODEL in names and len(names) > 1]
     rows = []
     for name in shown:
         size, hd95 = comparison.sizes[name], comparison.by_case(name, "hd95")[MEAN].mean()
         counts = [f"{size[0] / 1e6:.1f}", f"{size[1] / 1e9:,.1f}"] if size else ["", ""]
-        gap = against(comparison, name, names[FULL], among=len(shown))
-        rows.append([name, *counts, *fixed(comparison.by_case(name, "dice").mean()), f"{hd95:.1f}", gap])
+        gap = _difference_cell(comparison, name, names[FULL_MODEL], among=len(shown))
+        rows.append([name, *counts, *format_numbers(comparison.by_case(name, "dice").mean()), f"{hd95:.1f}", gap])
     return Table(
         "Rivals",
         "Dice, the mean HD95 over regions, and the difference in points of mean Dice, with intervals that hold 95% "
         "across the table. One schedule may suit some networks better than others.",
-        ["Model", "Parameters (M)", "GFLOPs", *comparison.regions, MEAN, "HD95 (mm)", f"Against {FULL}"],
+        ["Model", "Parameters (M)", "GFLOPs", *comparison.regions, MEAN, "HD95 (mm)", f"Against {FULL_MODEL}"],
         rows,
     )
 
@@ -55,7 +59,7 @@ def seeds(comparison: Comparison) -> Table:
         for name, own in runs.groupby("model", sort=False):
             means = own.groupby("seed", dropna=False)["dice"].mean()
             spread = f"{100 * means.std():.2f}" if len(means) > 1 else ""
-            rows.append([str(name), ", ".join(fixed(means)), *fixed([means.mean()]), spread])
+            rows.append([str(name), ", ".join(format_numbers(means)), *format_numbers([means.mean()]), spread])
     return Table(
         "Spread between seeds",
         "Mean Dice of each repetition of the whole cross-validation. The standard deviation is in points.",
@@ -76,14 +80,14 @@ def grid(losses: pd.DataFrame) -> Table:
         "A loss of inf means that a run diverged.",
         ["Model", "Optimiser", "Rate", "Batch", "Mean loss", "Chosen in folds"],
         [
-            [*map(str, key), *fixed([own["loss"].mean()], 4), ", ".join(map(str, own["fold"][own["chosen"]]))]
+            [*map(str, key), *format_numbers([own["loss"].mean()], 4), ", ".join(map(str, own["fold"][own["chosen"]]))]
             for key, own in groups
         ],
         text_columns=2,
     )
 
 
-def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
+def test_sets(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
     """`cases` has the `set`, `patient` and `seen` of each case, and `scores` the rows of the unseen ones."""
     rows = []
     for label, own in cases.groupby("set"):
@@ -102,7 +106,15 @@ def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
             found = name != baseline and paired_difference(
                 by_seed[name], by_seed[baseline], ensembles, comparisons=len(models) - 1
             )
-            rows.append([str(label), str(name), *counts, *fixed([*dice, dice.mean()]), points(found) if found else ""])
+            rows.append(
+                [
+                    str(label),
+                    str(name),
+                    *counts,
+                    *format_numbers([*dice, dice.mean()]),
+                    format_difference(found) if found else "",
+                ]
+            )
     return Table(
         "Test sets",
         "Dice in WT, TC and ET, and their mean, of each model's ensemble of the folds above, "
@@ -115,19 +127,139 @@ def test(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
     )
 
 
-def _peers(comparison: Comparison) -> list[Model]:
+def _peers(comparison: Comparison) -> list[CrossValidation]:
     """Those that had the most labels and no pre-training."""
     most = max(model.label_fraction for model in comparison.models)
-    return [model for model in comparison.models if model.label_fraction == most and not model.setting("pretrained")]
+    return [
+        model for model in comparison.models if model.label_fraction == most and not model.folder.setting("pretrained")
+    ]
 
 
 def _by_trainer(comparison: Comparison, trainers: Sequence[str]) -> dict[str, str]:
     """The name of each trainer's first model among the peers."""
-    first = {model.folder.name.partition("__")[0]: model.name for model in reversed(_peers(comparison))}
+    first = {model.folder.trainer: model.name for model in reversed(_peers(comparison))}
     return {trainer: first[trainer] for trainer in trainers if trainer in first}
 
 
-def against(comparison: Comparison, name: str, other: str, *, among: int) -> str:
+def _difference_cell(comparison: Comparison, name: str, other: str, *, among: int) -> str:
     if name == other:
         return ""
-    return points(comparison.difference(name, other, comparisons=among - 1))
+    return format_difference(comparison.difference(name, other, comparisons=among - 1))
+
+
+def few_labels(comparison: Comparison) -> Table:
+    models = _label_budgets(comparison)
+    named = {(each.trainer, each.share, each.pretrained): each.name for each in models.itertuples()}
+    pairs = [
+        {name: other for key, name in named.items() if (other := named.get(peer(*key))) not in (None, name)}
+        for peer in (lambda t, share, _: (t, share, False), lambda t, _, pretrained: (t, 1, pretrained))
+    ]
+    rows = [
+        [str(trainer), "pre-trained" if pretrained else "from scratch", _percent(share)]
+        + format_numbers(comparison.by_case(name, "dice").mean())
+        + [_difference_cell(comparison, name, each.get(name, name), among=len(each) + 1) for each in pairs]
+        for (trainer, share, pretrained), name in named.items()
+    ]
+    return Table(
+        "Few labels",
+        "Each model had the labels of that share of a fold's training patients, and the same schedule. Pre-training "
+        "saw all of the fold's training scans and no label. Intervals hold 95% across their column.",
+        ["Model", "Start", "Labels", *comparison.regions, MEAN, "Against from scratch", "Against all labels"],
+        rows,
+        text_columns=2,
+    )
+
+
+def label_efficiency(comparison: Comparison) -> RenderedFigure | None:
+    models = _label_budgets(comparison)
+    if len(shares := sorted(set(models["share"]))) < 2:
+        return None
+    figure, axes = make_panels(columns := [MEAN, *comparison.regions])
+    lines = models.groupby(models["trainer"] + models["pretrained"].map({True: ", pre-trained", False: ""}), sort=False)
+    colour = model_colours([str(label) for label, _ in lines])
+    for label, own in lines:
+        dice = pd.DataFrame(
+            {m.share: comparison.by_case(m.name, "dice").mean() for m in own.itertuples()}
+        ).T.sort_index()
+        for panel, column in zip(axes, columns, strict=True):
+            panel.plot(dice[column], "o-", color=colour[str(label)], markersize=4, linewidth=1.2)
+    for panel in axes:
+        panel.set(xscale="log", xlabel="Share of the labels")
+        panel.set_xticks(shares, map(_percent, shares))
+        panel.minorticks_off()
+    axes[0].set_ylabel("Dice")
+    add_legend(figure, colour)
+    return RenderedFigure.of(
+        figure, "label_efficiency", "Label efficiency", "The mean over cases. The table has intervals."
+    )
+
+
+def _label_budgets(comparison: Comparison) -> pd.DataFrame:
+    """Empty unless one of them had fewer labels or was pre-trained."""
+    kinds = {model.name: model.folder.without("label_fraction", "pretrained") for model in comparison.models}
+    uses = Counter({kind.name: kind.trainer for kind in kinds.values()}.values())
+    labels = {name: kind.trainer if uses[kind.trainer] == 1 else kind.name for name, kind in kinds.items()}
+    models = pd.DataFrame(
+        {
+            "name": model.name,
+            "trainer": labels[model.name],
+            "share": model.label_fraction,
+            "pretrained": bool(model.folder.setting("pretrained")),
+        }
+        for model in comparison.models
+        if not model.folder.is_ensemble
+    )
+    return models if (models["share"] < 1).any() or models["pretrained"].any() else models[:0]
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def gather_subsets(comparison: Comparison) -> pd.DataFrame | None:
+    """Of the models that have them for every fold and seed, as means over the seeds."""
+    rows = []
+    for name, repeats in comparison.repeats.items():
+        found = [fold.subset_scores() for model in repeats for fold in model.fold_folders]
+        rows += [] if None in found else [(name, *row) for each in found for row in each or ()]
+    table = pd.DataFrame(rows, columns=["model", *_COLUMNS])
+    return table.groupby(["model", *_COLUMNS[:-1]], sort=False, as_index=False).mean() if rows else None
+
+
+def missing_sequences(scores: pd.DataFrame, cases: pd.DataFrame) -> list[Table]:
+    dice = {
+        str(name): own.pivot_table("dice", ["sequences", "case"], "region")[list(REGIONS)]
+        for name, own in scores.groupby("model", sort=False)
+    }
+    return [_mean_over_subsets(dice, cases), _by_subset(dice)]
+
+
+def _mean_over_subsets(dice: dict[str, pd.DataFrame], cases: pd.DataFrame) -> Table:
+    by_case = {name: table.groupby("case").mean().mean(axis=1) for name, table in dice.items()}
+    baseline, rows = next(iter(dice)), []
+    for name, table in dice.items():
+        mean, whole = by_case[name].mean(), table.loc[_WHOLE].mean(axis=None)
+        pair = by_case[name], by_case[baseline]
+        against = (
+            "" if name == baseline else format_difference(paired_difference(*pair, cases, comparisons=len(dice) - 1))
+        )
+        share = f"{mean / whole:.1%}" if whole else ""
+        rows.append([name, *format_numbers([*table.mean(), mean, whole]), share, against])
+    return Table(
+        "Missing sequences",
+        f"Dice averaged over the {len(SUBSETS)} subsets of the sequences, on {len(by_case[baseline])} cases that "
+        "have all four. Every model is given zeros for an absent one, and is tiled, without mirroring or "
+        "post-processing.",
+        ["Model", *REGIONS, MEAN, "With all four", "Share of that", f"Against {baseline}"],
+        rows,
+    )
+
+
+def _by_subset(dice: dict[str, pd.DataFrame]) -> Table:
+    means = {name: table.groupby("sequences").mean() for name, table in dice.items()}
+    return Table(
+        "Dice by subset",
+        f"Each cell holds {' / '.join(REGIONS)}. subsets.csv has every case.",
+        ["Sequences", *means],
+        [[subset, *(" / ".join(format_numbers(table.loc[subset])) for table in means.values())] for subset in SUBSETS],
+    )

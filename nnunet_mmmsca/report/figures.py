@@ -1,23 +1,118 @@
-"""The report's plots. Each is None when there is nothing to draw."""
+"""The report's figures. Each is None when there is nothing to draw."""
 
+from __future__ import annotations
+
+import base64
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from nnunet_mmmsca.brats.labels import Mask
+from nnunet_mmmsca.brats.volumes import LPS, Volume, bounding_box
+from nnunet_mmmsca.inference.overlay import draw_slice, tissue_colours
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
-from nnunet_mmmsca.report.drawing import Picture, add_legend, colours, panels
+
+WIDTH_INCHES = 8.5
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "text.parse_math": False,  # A name may hold dollar signs.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "mmsca",
+    "pdf.fonttype": 42,
+}
+# Grey for the baseline, then Okabe and Ito's colours, which colour-blind readers can tell apart, then some spares.
+_COLOURS = (
+    "#555555",
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#000000",
+    "#882255",
+    "#999933",
+    "#332288",
+    "#44aa99",
+    "#aa4499",
+)
+
 
 _DECADES = [0, 1, 10, 100, 1000]
 
 
-def dice_against_time(comparison: Comparison) -> Picture | None:
+@dataclass(frozen=True)
+class RenderedFigure:
+    name: str
+    title: str
+    caption: str
+    svg: bytes
+    pdf: bytes
+
+    @classmethod
+    def of(cls, figure: Figure, name: str, title: str, caption: str) -> RenderedFigure:
+        svg, pdf = io.BytesIO(), io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+        figure.set_layout_engine("none")  # Laying out is most of the work, and has been done.
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return cls(name, title, caption, svg.getvalue(), pdf.getvalue())
+
+    @property
+    def data_uri(self) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.svg).decode()
+
+
+def figure_style() -> AbstractContextManager[None]:
+    """A context in which neither the user's matplotlibrc nor nnU-Net's own plots have a say."""
+    return matplotlib.style.context(["default", STYLE])
+
+
+def model_colours(names: Sequence[str]) -> dict[str, str]:
+    return {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(names)}
+
+
+def make_panels(titles: Sequence[str], *, height: float = 2.7, share: bool = True) -> tuple[Figure, list[Axes]]:
+    """One titled panel each, at most four in a row."""
+    columns = min(len(titles), 4)
+    rows = math.ceil(len(titles) / columns)
+    figure = Figure(figsize=(WIDTH_INCHES, height * rows))
+    axes = list(figure.subplots(rows, columns, squeeze=False, sharey=share).flat)
+    for unused in axes[len(titles) :]:
+        unused.remove()
+    for panel, title in zip(axes, titles, strict=False):
+        panel.set_title(title)
+    return figure, axes[: len(titles)]
+
+
+def add_legend(figure: Figure, entries: dict[str, str]) -> None:
+    handles = [Line2D([], [], color=colour, linewidth=3) for colour in entries.values()]
+    figure.legend(handles, list(entries), loc="outside lower left", ncols=4 if max(map(len, entries)) < 28 else 1)
+
+
+def dice_against_time(comparison: Comparison) -> RenderedFigure | None:
     minutes = {name: 60 * hours for name in comparison.names if (hours := comparison.training_hours(name)) > 0}
     if len(minutes) < 2:
         return None
-    figure, (panel,) = panels([""], height=3)
-    colour = colours(comparison.names)
+    figure, (panel,) = make_panels([""], height=3)
+    colour = model_colours(comparison.names)
     for name, taken in minutes.items():
         scores = comparison.by_seed(name, comparison.averaged)
         runs = scores.groupby(comparison.cases["fold"]).mean().to_numpy().ravel()
@@ -29,14 +124,14 @@ def dice_against_time(comparison: Comparison) -> Picture | None:
         "A diamond is a model's mean, and a dot one run's. Times are the sums of the logged epochs, without the final "
         "validation, and can be compared only if the runs had the same hardware to themselves."
     )
-    return Picture.of(figure, "dice_against_time", "Dice against training time", caption)
+    return RenderedFigure.of(figure, "dice_against_time", "Dice against training time", caption)
 
 
-def paired_differences(comparison: Comparison) -> Picture | None:
+def paired_differences(comparison: Comparison) -> RenderedFigure | None:
     if not comparison.gains:
         return None
-    figure, axes = panels([MEAN, *comparison.regions], height=3)
-    colour, count = colours(comparison.names), len(comparison.regions)
+    figure, axes = make_panels([MEAN, *comparison.regions], height=3)
+    colour, count = model_colours(comparison.names), len(comparison.regions)
     for panel, column in zip(axes, (count, *range(count)), strict=True):
         panel.axhline(0, color="black", linewidth=0.6)
         for place, (name, gains) in enumerate(comparison.gains.items()):
@@ -54,29 +149,29 @@ def paired_differences(comparison: Comparison) -> Picture | None:
         f"Each dot is one case's Dice minus {comparison.names[0]}'s. The diamond is their mean, with its interval. "
         "The axis is logarithmic beyond 10 points."
     )
-    return Picture.of(figure, "paired_differences", "Paired differences", caption)
+    return RenderedFigure.of(figure, "paired_differences", "Paired differences", caption)
 
 
-def dice_distribution(comparison: Comparison) -> Picture:
+def dice_distribution(comparison: Comparison) -> RenderedFigure:
     figure, first = _distribution(comparison, "dice")
     first.set(ylabel="Dice", ylim=(-0.03, 1.03))
-    return Picture.of(
+    return RenderedFigure.of(
         figure, "dice", "Distribution of Dice", "Each dot is a case. Boxes show the median and quartiles."
     )
 
 
-def hd95_distribution(comparison: Comparison) -> Picture:
+def hd95_distribution(comparison: Comparison) -> RenderedFigure:
     figure, first = _distribution(comparison, "hd95")
     first.set_yscale("symlog", linthresh=1, linscale=0.3)
     first.set_yticks(ticks := [0, 1, 3, 10, 30, 100, 374], map(str, ticks))
     first.set(ylabel="HD95 (mm)", ylim=(-0.3, 500))
     caption = "On a logarithmic axis. A case at 374 mm lacks the region in one of its two masks."
-    return Picture.of(figure, "hd95", "Distribution of HD95", caption)
+    return RenderedFigure.of(figure, "hd95", "Distribution of HD95", caption)
 
 
-def dice_against_size(comparison: Comparison) -> Picture:
-    figure, axes = panels(comparison.regions)
-    for name, colour in colours(comparison.names).items():
+def dice_against_size(comparison: Comparison) -> RenderedFigure:
+    figure, axes = make_panels(comparison.regions)
+    for name, colour in model_colours(comparison.names).items():
         volumes, dice = comparison.by_case(name, "reference_ml"), comparison.by_case(name, "dice")
         for panel, region in zip(axes, comparison.regions, strict=True):
             panel.plot(volumes[region], dice[region], "o", color=colour, markersize=3, alpha=0.6, markeredgewidth=0)
@@ -85,11 +180,11 @@ def dice_against_size(comparison: Comparison) -> Picture:
         panel.set_xticks(_DECADES, map(str, _DECADES))
         panel.set(xlabel="Reference volume (ml)", xlim=(-0.2, max(1000, panel.dataLim.xmax)), ylim=(-0.03, 1.03))
     axes[0].set_ylabel("Dice")
-    add_legend(figure, colours(comparison.names))
-    return Picture.of(figure, "dice_against_size", "Dice against tumour size", "Each dot is one case and model.")
+    add_legend(figure, model_colours(comparison.names))
+    return RenderedFigure.of(figure, "dice_against_size", "Dice against tumour size", "Each dot is one case and model.")
 
 
-def learning_curves(comparison: Comparison) -> Picture | None:
+def learning_curves(comparison: Comparison) -> RenderedFigure | None:
     plots = {
         "Training loss": ("epoch", "training_loss"),
         "Dice by epoch": ("epoch", "dice"),
@@ -97,24 +192,24 @@ def learning_curves(comparison: Comparison) -> Picture | None:
     }
     caption = "The mean over folds. This Dice is nnU-Net's pseudo Dice, of each epoch's validation patches."
     figure = _over_training(comparison, plots)
-    return Picture.of(figure, "learning_curves", "Learning curves", caption) if figure else None
+    return RenderedFigure.of(figure, "learning_curves", "Learning curves", caption) if figure else None
 
 
-def precision_and_recall_by_epoch(comparison: Comparison) -> Picture | None:
+def precision_and_recall_by_epoch(comparison: Comparison) -> RenderedFigure | None:
     figure = _over_training(comparison, {"Precision": ("epoch", "precision"), "Recall": ("epoch", "recall")})
     caption = "Of each epoch's validation patches: the mean over regions and folds, for the trainers that log them."
     return (
-        Picture.of(figure, "precision_recall_by_epoch", "Precision and recall over the epochs", caption)
+        RenderedFigure.of(figure, "precision_recall_by_epoch", "Precision and recall over the epochs", caption)
         if figure
         else None
     )
 
 
-def precision_recall_curves(comparison: Comparison) -> Picture | None:
+def precision_recall_curves(comparison: Comparison) -> RenderedFigure | None:
     if not comparison.curves:
         return None
-    figure, axes = panels(comparison.regions)
-    colour = colours(comparison.names)
+    figure, axes = make_panels(comparison.regions)
+    colour = model_colours(comparison.names)
     for panel, region in zip(axes, comparison.regions, strict=True):
         for name, curves in comparison.curves.items():
             curve = curves[(curves["region"] == region) & (curves["threshold"] > 0)]
@@ -125,7 +220,7 @@ def precision_recall_curves(comparison: Comparison) -> Picture | None:
     caption = (
         "Of the voxels of all cases together, at thresholds from 0.01 to 0.99, for the models that saved probabilities."
     )
-    return Picture.of(figure, "precision_recall", "Precision-recall curves", caption)
+    return RenderedFigure.of(figure, "precision_recall", "Precision-recall curves", caption)
 
 
 def _swarm(panel: Axes, place: float, values: pd.Series, colour: str) -> None:
@@ -134,8 +229,8 @@ def _swarm(panel: Axes, place: float, values: pd.Series, colour: str) -> None:
 
 
 def _distribution(comparison: Comparison, measure: str) -> tuple[Figure, Axes]:
-    figure, axes = panels(comparison.regions)
-    for place, (name, colour) in enumerate(colours(comparison.names).items()):
+    figure, axes = make_panels(comparison.regions)
+    for place, (name, colour) in enumerate(model_colours(comparison.names).items()):
         scores, line = comparison.by_case(name, measure), {"color": colour, "linewidth": 1.2}
         for panel, region in zip(axes, comparison.regions, strict=True):
             _swarm(panel, place, scores[region], colour)
@@ -151,17 +246,17 @@ def _distribution(comparison: Comparison, measure: str) -> tuple[Figure, Axes]:
                 whiskerprops=hidden,
             )
             panel.set_xticks([])
-    add_legend(figure, colours(comparison.names))
+    add_legend(figure, model_colours(comparison.names))
     return figure, axes[0]
 
 
 def _over_training(comparison: Comparison, plots: dict[str, tuple[str, str]]) -> Figure | None:
     columns = [column for pair in plots.values() for column in pair]
-    logged = {name: table for name, table in comparison.histories.items() if table[columns].notna().any().all()}
+    logged = {m.name: m.history for m in comparison.models if m.history[columns].notna().any().all()}
     if not logged:
         return None
-    figure, axes = panels(list(plots), share=False)
-    colour = colours(comparison.names)
+    figure, axes = make_panels(list(plots), share=False)
+    colour = model_colours(comparison.names)
     for panel, (x, y) in zip(axes, plots.values(), strict=True):
         for name, history in logged.items():
             means = history.groupby("epoch", as_index=False).mean()
@@ -170,3 +265,59 @@ def _over_training(comparison: Comparison, plots: dict[str, tuple[str, str]]) ->
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=x == "epoch"))
     add_legend(figure, {name: colour[name] for name in logged})
     return figure
+
+
+def overlays(comparison: Comparison) -> RenderedFigure:
+    dice = pd.DataFrame({name: comparison.by_case(name, "dice").iloc[:, -1] for name in comparison.names})
+    order = dice.mean(axis=1).sort_values(ascending=False, kind="stable").index
+    chosen = {"Best": order[0], "Median": order[len(order) // 2], "Worst": order[-1]}
+    rows, columns = _layout(1 + len(comparison.names))
+    figure = Figure(figsize=(WIDTH_INCHES, 3 * rows * min(2.3, 1.25 * WIDTH_INCHES / columns) + 0.6))
+    scans = [
+        _draw_case(row, comparison, case, rank, dice.loc[case])
+        for row, (rank, case) in zip(figure.subfigures(3, squeeze=False).flat, chosen.items(), strict=True)
+    ]
+    caption = (
+        "Cases are ranked by their mean Dice over regions and models. Shown is the axial slice with the most reference "
+        "tumour, on FLAIR where there is one." + ("" if all(scans) else " The scans were not found in nnUNet_raw.")
+    )
+    if (scheme := comparison.baseline.references[order[0]].scheme).is_brats:
+        add_legend(figure, tissue_colours(cavity=scheme.has_cavity))
+    return RenderedFigure.of(figure, "overlays", "Best, median and worst case", caption)
+
+
+def _draw_case(row: SubFigure, comparison: Comparison, case: str, rank: str, dice: pd.Series) -> bool:
+    """Returns whether the scan was found."""
+    reference = comparison.baseline.references[case]
+    titles = ["Reference", *(f"{textwrap.fill(name, 22)}\nDice {score:.2f}" for name, score in dice.items())]
+    masks = [reference, *(model.pairs[case].prediction for model in comparison.models)]
+    grid, labels = _read(reference.path), [_labels(mask) for mask in masks]
+    path = comparison.baseline.find_image(case)
+    scan = _read(path).voxels if path else None
+    found = scan is not None and scan.shape == grid.voxels.shape
+    background = scan if scan is not None and found else np.zeros(grid.voxels.shape, np.uint8)
+    level = int(np.count_nonzero(labels[0], axis=(0, 1)).argmax())
+    x, y, _ = bounding_box((background != 0) | np.any(labels, axis=0))
+    row.suptitle(f"{rank}: {case}", x=0.01, ha="left", fontsize=10, fontweight="bold")
+    panels = list(row.subplots(*_layout(len(masks))).flat)
+    for unused in panels[len(masks) :]:
+        unused.remove()
+    for panel, title, each in zip(panels, titles, labels, strict=False):
+        draw_slice(panel, background[x, y, level].T, each[x, y, level].T, aspect=grid.spacing[1] / grid.spacing[0])
+        panel.set_title(title, fontsize=8)
+    return found
+
+
+def _layout(panels: int) -> tuple[int, int]:
+    """Rows and columns. More than five titles in a row would run into each other."""
+    rows = math.ceil(panels / 5)
+    return rows, math.ceil(panels / rows)
+
+
+def _read(path: Path) -> Volume:
+    return Volume.read(path).oriented_like(LPS)  # The patient's right on the left, and the front at the top.
+
+
+def _labels(mask: Mask) -> np.ndarray:
+    labels = _read(mask.path).relabelled(mask.scheme.labels, scheme=mask.scheme.name)
+    return np.where(labels == mask.scheme.ignored, 0, labels) if mask.scheme.ignored else labels

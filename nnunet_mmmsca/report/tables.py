@@ -1,26 +1,19 @@
 """The report's tables, as text. The templates only lay them out."""
 
 import itertools
+import json
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable
 
 import pandas as pd
 
-from nnunet_mmmsca.evaluation.paired import holm, mean_ranks, paired_difference
+from nnunet_mmmsca.postprocessing.learning import THRESHOLD_MEASURES
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
-from nnunet_mmmsca.report.models import Model
-from nnunet_mmmsca.report.summary import points, signed, sizes
-from nnunet_mmmsca.scoring.thresholds import MEASURES
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    caption: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: int = 1  # The others hold numbers.
+from nnunet_mmmsca.scoring.cross_validation import CrossValidation
+from nnunet_mmmsca.scoring.statistics import format_difference, format_points, holm, mean_ranks, paired_difference
+from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.utils.tables import Table, format_number, format_numbers, format_shape
 
 
 def differences(comparison: Comparison) -> Table:
@@ -31,7 +24,9 @@ def differences(comparison: Comparison) -> Table:
     }
     tested = not any(math.isnan(difference.p) for difference in found.values())
     adjusted = holm([difference.p for difference in found.values()])
-    rows = [[*key, points(each), _p_value(p)] for (key, each), p in zip(found.items(), adjusted, strict=True)]
+    rows = [
+        [*key, format_difference(each), _p_value(p)] for (key, each), p in zip(found.items(), adjusted, strict=True)
+    ]
     caption = (
         "The p-values are of the t-test that goes with each interval, Holm-corrected across this table. The "
         "intervals are not corrected across regions, so one may exclude 0 beside a large p."
@@ -48,12 +43,11 @@ def differences(comparison: Comparison) -> Table:
 def dice(comparison: Comparison) -> Table:
     return Table(
         "Dice",
-        "Mean leaves out RC. "
-        * (comparison.averaged != comparison.regions)
+        ("" if comparison.averaged == comparison.regions else "Mean leaves out RC. ")
         + "The mean over all cases. A region that is absent from both masks scores 1, as in BraTS. nnU-Net's "
         "summary.json leaves such cases out, so its ET mean can differ from this one.",
         ["Model", *comparison.regions, MEAN],
-        [[name, *fixed(comparison.by_case(name, "dice").mean())] for name in comparison.names],
+        [[name, *format_numbers(comparison.by_case(name, "dice").mean())] for name in comparison.names],
     )
 
 
@@ -88,7 +82,7 @@ def postprocessing(comparison: Comparison) -> Table:
     raw = {name: [one.unprocessed() for one in each] for name, each in trials.items()}
     cleaned = {name: [one.cross_validated(cases["fold"]) for one in each] for name, each in trials.items()}
     rows = []
-    for measure, name in itertools.product(MEASURES, trials):
+    for measure, name in itertools.product(THRESHOLD_MEASURES, trials):
         before, after, baseline = (
             pd.concat([seed[measure] for seed in seeds], axis=1, ignore_index=True)
             for seeds in (raw[name], cleaned[name], cleaned[comparison.names[0]])
@@ -96,12 +90,22 @@ def postprocessing(comparison: Comparison) -> Table:
         gain = paired_difference(after - before, 0 * before, cases)  # Both come from the same runs.
         others = len(trials) - 1
         against = (
-            points(paired_difference(after, baseline, cases, comparisons=others)) if name in comparison.gains else ""
+            format_difference(paired_difference(after, baseline, cases, comparisons=others))
+            if name in comparison.gains
+            else ""
         )
-        rows.append([measure, name, *fixed([before.mean(axis=None), after.mean(axis=None)]), points(gain), against])
+        rows.append(
+            [
+                measure,
+                name,
+                *format_numbers([before.mean(axis=None), after.mean(axis=None)]),
+                format_difference(gain),
+                against,
+            ]
+        )
     return Table(
         "With post-processing",
-        "Means over WT, TC and ET after small or uncertain pieces are removed and a tiny enhancing region is "
+        "Means over WT, TC and ET after small or uncertain components are removed and a tiny enhancing region is "
         "relabelled. Each model's thresholds for a fold were chosen on its other folds. Nothing else in this report "
         "is post-processed.",
         ["Measure", "Model", "Before", "After", "Gain in points", "After, against the baseline"],
@@ -117,7 +121,7 @@ def overlap(comparison: Comparison) -> Table:
         "Means over cases. Surface Dice has a tolerance of 1 mm. Of the BraTS classes, NCR is necrosis and ED oedema.",
         ["Region", "Model", "Dice", "IoU", "Precision", "Sensitivity", "Specificity", "Surface Dice"],
         [
-            [*keys, *(_number(rows[measure].mean(), digits) for measure, digits in measures.items())]
+            [*keys, *(format_number(rows[measure].mean(), digits) for measure, digits in measures.items())]
             for keys, rows in _by_region(comparison, comparison.scores["region"].unique())
         ],
         text_columns=2,
@@ -139,7 +143,10 @@ def whole_case(comparison: Comparison) -> Table:
         "As in BraTS, the models are ranked in every case and region by Dice and by HD95, and the ranks averaged; 1 is "
         "best. The other measures are over all voxels and classes, the background included.",
         ["Model", *columns],
-        [[name, *(_number(values[name], digits) for values, digits in columns.values())] for name in comparison.names],
+        [
+            [name, *(format_number(values[name], digits) for values, digits in columns.values())]
+            for name in comparison.names
+        ],
     )
 
 
@@ -147,7 +154,7 @@ def by_group(comparison: Comparison, column: str) -> Table:
     """Cases whose group is not known are left out, and a table without rows is not shown."""
     tables = {name: comparison.by_case(name, "dice") for name in comparison.names}
     rows = [
-        [str(group), name, str(len(cases)), *fixed(table.loc[cases.index].mean())]
+        [str(group), name, str(len(cases)), *format_numbers(table.loc[cases.index].mean())]
         for group, cases in comparison.cases.groupby(column)
         for name, table in tables.items()
     ]
@@ -161,11 +168,9 @@ def costs(comparison: Comparison) -> Table:
     rows = []
     for model in _trained(comparison):
         size = comparison.sizes[model.name]
-        hardware = {
-            record.get("gpu_name") or record.get("device", "").upper() for record in model.records(comparison.folds)
-        }
+        hardware = {record.hardware for record in model.records}
         counts = [f"{size[0] / 1e6:.2f}", f"{size[1] / 1e9:,.1f}"] if size else ["", ""]
-        hours = _number(comparison.training_hours(model.name), 3)
+        hours = format_number(comparison.training_hours(model.name), 3)
         rows.append([model.name, ", ".join(sorted(hardware)), *counts, hours])
     return Table(
         "Size and cost",
@@ -181,12 +186,10 @@ def settings(comparison: Comparison) -> Table:
     rows = [
         [
             model.name,
-            model.folder.name.partition("__")[2],
-            sizes(model.setting("spacing") or []),
-            sizes(model.setting("patch_size") or []),
-            ", ".join(
-                sorted(f"{s.num_epochs} × {s.num_iterations_per_epoch}" for s in model.schedules(comparison.folds))
-            ),
+            model.folder.name.removeprefix(model.folder.trainer).lstrip("_"),
+            format_shape(model.folder.setting("spacing") or []),
+            format_shape(model.folder.setting("patch_size") or []),
+            ", ".join(sorted(f"{s.num_epochs} × {s.num_iterations_per_epoch}" for s in model.schedules)),
         ]
         for model in _trained(comparison)
     ]
@@ -198,9 +201,11 @@ def per_case(comparison: Comparison) -> Table:
     rows = []
     for name in comparison.names:
         dices, distances = (comparison.by_case(name, measure).to_numpy() for measure in ("dice", "hd95"))
-        gains = map(signed, comparison.gains[name].iloc[:, -1]) if name in comparison.gains else [""] * len(dices)
+        gains = (
+            map(format_points, comparison.gains[name].iloc[:, -1]) if name in comparison.gains else [""] * len(dices)
+        )
         for (case, fold), own, gain, far in zip(comparison.cases["fold"].items(), dices, gains, distances, strict=True):
-            rows.append([case, name, str(fold), *fixed(own), gain, *fixed(far[:-1], 1)])
+            rows.append([case, name, str(fold), *format_numbers(own), gain, *format_numbers(far[:-1], 1)])
     return Table(
         "Cases",
         "Dice, the difference of its mean from the baseline's in points, and HD95 in mm. cases.csv has every measure.",
@@ -210,8 +215,8 @@ def per_case(comparison: Comparison) -> Table:
     )
 
 
-def _trained(comparison: Comparison) -> list[Model]:
-    return [model for model in comparison.models if not model.is_ensemble]
+def _trained(comparison: Comparison) -> list[CrossValidation]:
+    return [model for model in comparison.models if not model.folder.is_ensemble]
 
 
 def _by_region(comparison: Comparison, regions: Iterable[str]) -> list[tuple[tuple[str, str], pd.DataFrame]]:
@@ -219,13 +224,23 @@ def _by_region(comparison: Comparison, regions: Iterable[str]) -> list[tuple[tup
     return [((region, name), groups.get_group((region, name))) for region in regions for name in comparison.names]
 
 
-def _number(value: float, digits: int) -> str:
-    return "" if pd.isna(value) else f"{value:.{digits}f}"
-
-
-def fixed(values: Iterable[float], digits: int = 3) -> list[str]:
-    return [_number(value, digits) for value in values]
-
-
 def _p_value(p: float) -> str:
-    return "< 0.001" if p < 0.001 else _number(p, 3)
+    return "< 0.001" if p < 0.001 else format_number(p, 3)
+
+
+def provenance(comparison: Comparison, record: JsonObject) -> Table:
+    """`record` is a study's, if there is one."""
+    models = [model for repeats in comparison.repeats.values() for model in repeats if not model.folder.is_ensemble]
+    runs = [fold.setups() for model in models for fold in model.fold_folders]
+    rows = []
+    if record:
+        settings = "; ".join(
+            f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in record["settings"].items()
+        )
+        rows += [["Data", record["data_sha256"]], ["Splits", record["splits_sha256"]], ["Settings", settings]]
+        rows += [["Report made with", record["software"]]]
+    for key, title in (("software", "Trained with"), ("hardware", "Trained on")) if record or any(runs) else ():
+        uses = Counter(value for setups in runs for value in sorted({s[key] for s in setups}) or ["Not recorded"])
+        rows += [[title, f"{value} ({count} of {len(runs)} runs)"] for value, count in uses.items()]
+    caption = "The SHA-256 of the data covers the name and the files of every case." if record else ""
+    return Table("Provenance", caption, ["Subject", "Record"], rows, text_columns=2)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from nnunet_mmmsca import escaping
-from nnunet_mmmsca.brats.masks import find_masks
+from nnunet_mmmsca.brats.labels import find_masks
 from nnunet_mmmsca.brats.names import image_stem
 from nnunet_mmmsca.brats.sources import Source, open_sources
-from nnunet_mmmsca.cache import cache_beside
-from nnunet_mmmsca.errors import MMSCAError, listed
-from nnunet_mmmsca.output_files import OutputFiles
+from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
+from nnunet_mmmsca.utils.cache import cache_beside
+from nnunet_mmmsca.utils.output_files import OutputFiles
+from nnunet_mmmsca.utils.tables import to_csv
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def evaluate(
         )
         scores = score_pairs(pairs, cache)
     tables = {output.name: scores.cases, f"{output.stem}_precision_recall.csv": scores.curves}
-    files.write({name: escaping.to_csv(table).encode() for name, table in tables.items() if table is not None})
+    files.write({name: to_csv(table).encode() for name, table in tables.items() if table is not None})
     return scores.cases
 
 
@@ -63,11 +63,13 @@ def pair_masks(
     if one_reference and one_prediction:
         return [Pair(*references.popitem(), *predictions.values())]
     if unknown := predictions.keys() - references.keys():
-        raise MMSCAError(f"{reference.given} has no reference for {listed(unknown)}.")
+        raise MMSCAError(f"{reference.given} has no reference for {format_names(unknown)}.")
     if (missing := references.keys() - predictions.keys()) and not one_prediction:
         if not chill:
-            raise MMSCAError(f"{prediction.given} has no prediction for {listed(missing)}. --chill scores the others.")
-        log.info("Leaving out %s.", listed(missing))
+            raise MMSCAError(
+                f"{prediction.given} has no prediction for {format_names(missing)}. --chill scores the others."
+            )
+        log.info("Leaving out %s.", format_names(missing))
     return [Pair(case, references[case], mask) for case, mask in sorted(predictions.items())]
 
 

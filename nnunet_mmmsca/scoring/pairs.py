@@ -1,23 +1,24 @@
 """Scoring predicted mask files against their references."""
 
-import hashlib
+import zipfile
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from nnunet_mmmsca.brats.dataset_json import dataset_folder
 from nnunet_mmmsca.brats.editions import GLIOMA, Edition, LesionRule, edition_of
-from nnunet_mmmsca.brats.masks import Mask
-from nnunet_mmmsca.brats.volumes import Volume, bounding_box
-from nnunet_mmmsca.cache import Cache
+from nnunet_mmmsca.brats.labels import Mask
+from nnunet_mmmsca.brats.schemes import LabelScheme
+from nnunet_mmmsca.brats.volumes import RAS, Volume, bounding_box
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.evaluation.case import COLUMNS, CaseScores, score_case
-from nnunet_mmmsca.evaluation.overlap import region_mask
-from nnunet_mmmsca.evaluation.probabilities import precision_recall
-from nnunet_mmmsca.parallel import map_cases
-from nnunet_mmmsca.scoring.probabilities import probability_file, read_probabilities
+from nnunet_mmmsca.scoring.metrics import SCORE_COLUMNS, CaseScores, precision_recall, region_mask, score_case
+from nnunet_mmmsca.utils.cache import Cache, file_digest
+from nnunet_mmmsca.utils.files import read_json
+from nnunet_mmmsca.utils.parallel import map_cases
 
 _COUNTS = dict.fromkeys(("lesions_found", "lesions_missed", "lesions_false"), "Int64")
 
@@ -43,7 +44,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Masks:
+class LoadedPair:
     """A pair's files as they are stored, and their translated labels on the reference's grid."""
 
     reference: Volume
@@ -54,24 +55,24 @@ class Masks:
 
 
 @dataclass(frozen=True)
-class Scores:
+class PairScores:
     """One row per case and region, and the precision-recall curves if every case has probabilities."""
 
     cases: pd.DataFrame
     curves: pd.DataFrame | None
 
 
-def score_pairs(pairs: Sequence[Pair], cache: Cache, *, title: str = "Scoring") -> Scores:
+def score_pairs(pairs: Sequence[Pair], cache: Cache, *, title: str = "Scoring") -> PairScores:
     def score(pair: Pair) -> CaseScores:
         return CaseScores(**cache.get(describe_pair(pair), lambda: vars(score_pair(pair))))
 
     scored = map_cases(score, pairs, title=title)
     rows = [{"case": pair.case, **row} for pair, scores in zip(pairs, scored, strict=True) for row in scores.rows]
-    cases = pd.DataFrame(rows, columns=["case", "region", *COLUMNS]).astype(_COUNTS)
+    cases = pd.DataFrame(rows, columns=["case", "region", *SCORE_COLUMNS]).astype(_COUNTS)
     if not all(scores.histograms for scores in scored):
-        return Scores(cases, None)
+        return PairScores(cases, None)
     curves = {name: precision_recall([scores.histograms[name] for scores in scored]) for name in scored[0].histograms}
-    return Scores(cases, pd.concat(curves, names=["region"]).reset_index("region"))
+    return PairScores(cases, pd.concat(curves, names=["region"]).reset_index("region"))
 
 
 def reference_voxels(pairs: Sequence[Pair]) -> dict[tuple[str, str], int]:
@@ -85,7 +86,7 @@ def reference_voxels(pairs: Sequence[Pair]) -> dict[tuple[str, str], int]:
     return {key: size for sizes in map_cases(count, pairs, title="Checking") for key, size in sizes.items()}
 
 
-def read_pair(pair: Pair) -> Masks:
+def read_pair(pair: Pair) -> LoadedPair:
     """In world space: the prediction may be stored in another orientation."""
     theirs, ours = pair.reference.scheme, pair.prediction.scheme
     if theirs.regions != ours.regions and not (theirs.is_brats and ours.is_brats):
@@ -93,7 +94,7 @@ def read_pair(pair: Pair) -> Masks:
     reference, stored = Volume.read(pair.reference.path), Volume.read(pair.prediction.path)
     predicted = stored.on_grid_of(reference).relabelled(ours.labels, scheme=ours.name)
     truth = reference.relabelled(theirs.labels, scheme=theirs.name)
-    return Masks(reference, stored, truth, predicted, None if theirs.ignored is None else truth != theirs.ignored)
+    return LoadedPair(reference, stored, truth, predicted, None if theirs.ignored is None else truth != theirs.ignored)
 
 
 def score_pair(pair: Pair) -> CaseScores:
@@ -112,11 +113,33 @@ def score_pair(pair: Pair) -> CaseScores:
 def describe_pair(pair: Pair) -> object:
     """Masks are small enough to know by content. Probabilities are known by size and time."""
     saved = file.stat() if (file := probability_file(pair.prediction)) else None
-    masks = [(_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)]
+    masks = [(file_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)]
     return masks, pair.rule, saved and (saved.st_size, saved.st_mtime_ns)
 
 
-def _digest(path: Path) -> str:
-    if not path.is_file():
-        raise MMSCAError(f"{path} is missing.")
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def probability_file(prediction: Mask) -> Path | None:
+    """Return the `.npz` that nnU-Net saved beside a mask, if a `dataset.json` says what its channels mean."""
+    file, scheme = prediction.beside(".npz"), prediction.scheme
+    return file if scheme.is_brats and scheme.regions_class_order is not None and file.exists() else None
+
+
+def read_probabilities(file: Path, scheme: LabelScheme, stored: Volume, *, like: Volume) -> np.ndarray:
+    """One map per `Tissue` on the grid of `like`. `stored` is the mask that was saved with them."""
+    grid = stored.oriented_like(RAS) if _reader_reorients(file.parent) else stored
+    try:
+        outputs = np.load(file)["probabilities"].transpose(0, 3, 2, 1)
+    except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise MMSCAError(f"{file} does not hold nnU-Net's probabilities: {error}") from error
+    channels = len(scheme.regions_class_order or ()) or len(scheme.labels) - (scheme.ignored is not None)
+    if outputs.shape != (channels, *grid.voxels.shape):
+        raise MMSCAError(f"{file} has shape {outputs.shape}, not {channels} maps on the grid of {stored.path}.")
+    tissues = np.moveaxis(scheme.tissue_probabilities(outputs), 0, -1)
+    return np.moveaxis(replace(grid, voxels=tissues).oriented_like(like.affine).voxels, -1, 0)
+
+
+def _reader_reorients(folder: Path) -> bool:
+    """nnU-Net saves probabilities as its reader holds the image, and two readers turn every image to RAS."""
+    described = dataset_folder(folder) or folder
+    keys = {"plans.json": "image_reader_writer", "dataset.json": "overwrite_image_reader_writer"}
+    readers = [read_json(described / name).get(key) for name, key in keys.items() if (described / name).exists()]
+    return any(str(reader).endswith("WithReorient") for reader in readers)

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 
-from nnunet_mmmsca.startup import importing
+from nnunet_mmmsca.utils.machine import fast_imports
 
 
 def _stop_with_the_study() -> None:
@@ -16,9 +16,9 @@ def _stop_with_the_study() -> None:
 
 
 if __name__ == "__main__":
-    with importing():
-        from nnunet_mmmsca.study.worker import finish
+    with fast_imports():
+        from nnunet_mmmsca.study.worker import run_worker
 
     given = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_stop_with_the_study, daemon=True).start()
-    finish(given, device=sys.argv[1], threads=int(sys.argv[2]))
+    run_worker(given, device=sys.argv[1], threads=int(sys.argv[2]))

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_whole_json, write_json
 from nnunet_mmmsca.study.workspace import Workspace
+from nnunet_mmmsca.utils.files import read_whole_json, write_json
 
 SHORTEST_MINUTES = 5  # A job is told to save 90 s before its time is up, or up to a minute sooner.
+
+PREPROCESSING_JOB, REPORT_JOB = "preprocessing", "report"  # Any other job is named after its run.
 _JOBS_FILE = "slurm.json"
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _OURS = ("time", "signal", "dependency", "output", "error", "array", "nodes", "ntasks", "job-name", "no-requeue")

@@ -6,13 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nnunet_mmmsca.brats.labels import LabelMode
-from nnunet_mmmsca.brats.options import ConversionOptions
+from nnunet_mmmsca.brats.options import ConversionOptions, LabelMode
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.study.presets import PRESETS
-from nnunet_mmmsca.study.variants import Variant
-from nnunet_mmmsca.training.families import expand_sets
-from nnunet_mmmsca.training.settings import Settings
+from nnunet_mmmsca.nnunet.config import PRESETS, RunConfig
+from nnunet_mmmsca.training.names import expand_sets
 
 DEVICES = ("cuda", "cpu", "mps")
 PAPER_GRID = {"optimizers": ("sgd", "adam", "adamw"), "rates": (1e-4, 1e-3, 1e-2), "batches": (8, 16, 32)}
@@ -51,7 +48,7 @@ class StudyOptions:
         if not self.trainers or len(set(self.trainers)) < len(self.trainers):
             raise MMSCAError(f"Name each trainer once, not {list(self.trainers)}.")
         object.__setattr__(self, "trainers", expand_sets(self.trainers))
-        if len(set(self.variants)) < len(self.variants):
+        if len(set(self.run_configs)) < len(self.run_configs):
             raise MMSCAError("Name each optimiser, rate, batch, label fraction and seed once.")
         if len(self.seeds) > 1 and (self.is_grid or self.ensemble):
             raise MMSCAError("Several seeds go with neither a grid nor an ensemble. Run those with one seed.")
@@ -75,21 +72,19 @@ class StudyOptions:
         return max(map(len, (self.optimizers, self.rates, self.batches))) > 1
 
     @property
-    def variants(self) -> list[Variant]:
-        """A grid's runs share a seed, so that they differ in their settings alone."""
-        aside, seeds = (GRID_SET_ASIDE, self.seeds or [0]) if self.is_grid else (None, self.seeds)
-        choices: list[Sequence[Any]] = [each or [None] for each in (self.optimizers, self.rates, self.batches, seeds)]
-        settings = [
-            Settings(optimizer=optimizer, initial_lr=rate, patches_per_update=batch, set_aside=aside)
-            for optimizer, rate, batch in itertools.product(*choices[:-1])
-        ]
-        return [
-            Variant(each, seed, share, pretrained)
-            for each in settings
-            for share in self.label_fractions or [1]
-            for pretrained in sorted({False, self.pretrain})
-            for seed in choices[-1]
-        ]
+    def run_configs(self) -> list[RunConfig]:
+        """Every combination of the settings. A grid's runs share a seed, so that they differ in nothing else."""
+        choices: dict[str, Sequence[Any]] = {
+            "optimizer": self.optimizers,
+            "initial_lr": self.rates,
+            "patches_per_update": self.batches,
+            "set_aside": [GRID_SET_ASIDE] if self.is_grid else [],
+            "label_fraction": self.label_fractions,
+            "pretrained": [False, True] if self.pretrain else [],
+            "seed": self.seeds or ([0] if self.is_grid else []),
+        }
+        given = {name: values for name, values in choices.items() if values}
+        return [RunConfig(**dict(zip(given, values, strict=True))) for values in itertools.product(*given.values())]
 
     def folds_of(self, count: int) -> list[int]:
         """The folds to run, of the `count` that there are."""

@@ -1,33 +1,91 @@
-"""The steps before training. Each is skipped once it has been done."""
+"""The steps before training, each of which is skipped once done, and the record of what a study was made from."""
 
+import json
 import logging
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import nnunetv2
 from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
 from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
 from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_mmmsca.brats.convert import write_dataset
-from nnunet_mmmsca.brats.records import was_made_from
-from nnunet_mmmsca.brats.sources import Source
+from nnunet_mmmsca.brats.convert import was_made_from, write_dataset
+from nnunet_mmmsca.brats.dataset_json import SOURCES_FILE
+from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.splits import FOLDS
-from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_json, read_whole_json, scratch_folder, write_json
-from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.study.configure import Experiment
+from nnunet_mmmsca.errors import MMSCAError, format_names
+from nnunet_mmmsca.nnunet.config import named_schedule, require_one_schedule
+from nnunet_mmmsca.nnunet.folders import ModelFolder
+from nnunet_mmmsca.nnunet.plans import Experiment
+from nnunet_mmmsca.study.cluster import live_jobs
 from nnunet_mmmsca.study.options import StudyOptions
-from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, Workspace, variables
+from nnunet_mmmsca.study.runs import Run, list_runs
+from nnunet_mmmsca.study.status import close_states
+from nnunet_mmmsca.study.test_set import TestSet, find_test_set
+from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, Workspace, environment_variables
+from nnunet_mmmsca.training.lookup import find_trainer, planned_network
+from nnunet_mmmsca.training.names import RIVALS
+from nnunet_mmmsca.utils.cache import digest
+from nnunet_mmmsca.utils.files import JsonObject, read_json, read_whole_json, scratch_folder, write_json
+from nnunet_mmmsca.utils.machine import PACKAGES, describe_software, usable_cores
 
 log = logging.getLogger(__name__)
 
 MOST_PROCESSES = 8
 INTENSITY_SAMPLES = 10**6
+
+JOB_PATIENCE = 600  # Seconds for which the last job waits for the command that submitted it.
 _STEPS = ("spacing", "preprocessor", "normalization", "use_mask", "resampling_fn_data", "resampling_fn_seg")
+
+
+RECORD_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Study:
+    """A converted and planned study. `record` is what `study.json` holds."""
+
+    workspace: Workspace
+    options: StudyOptions
+    experiment: Experiment
+    runs: list[Run]
+    test: TestSet | None
+    record: JsonObject
+
+
+@contextmanager
+def open_study(
+    sources: Sequence[Path], output: Path, options: StudyOptions, *, last_job: bool = False
+) -> Iterator[Study]:
+    """Claim the folder for the block, and convert and plan whatever is not there yet."""
+    find_planner(options.planner)
+    for name in options.trainers:
+        find_trainer(name)
+    workspace = Workspace(output.absolute())
+    opened = partial(open_sources, output=workspace.root, ignore=workspace.own_folders)
+    with workspace.claimed(patience=JOB_PATIENCE if last_job else 1), ExitStack() as archives:
+        if not last_job and (jobs := live_jobs(workspace)):
+            raise MMSCAError(f"Another study is running in {workspace.root}, as Slurm's jobs {format_names(jobs)}.")
+        workspace.remove_leftovers()
+        close_states(workspace)
+        pooled, tested = (archives.enter_context(opened(paths)) for paths in (sources, options.test))
+        convert_once(workspace, pooled, options)
+        if (test := find_test_set(workspace, pooled, tested, options)) is None:
+            archives.close()
+        experiment = plan_once(workspace, options)
+        runs = list_runs(workspace, experiment, options)
+        for name in {run.model.trainer for run in runs if not run.is_done}:
+            if name in RIVALS:  # A missing extra or a 2D plan then shows before any training.
+                planned_network(find_trainer(name), experiment.plans, experiment.configuration, experiment.dataset)
+            require_one_schedule(name, named_schedule(name), experiment.configuration.configuration)
+        yield Study(workspace, options, experiment, runs, test, write_record(workspace, runs, options))
 
 
 def find_planner(name: str) -> type:
@@ -76,7 +134,9 @@ def _plan(workspace: Workspace, planner: str) -> str:
     workspace.preprocessed.mkdir(parents=True, exist_ok=True)
     with (
         scratch_folder(workspace.preprocessed.parent) as scratch,
-        variables({"nnUNet_preprocessed": str(scratch), "nnUNet_n_proc_DA": "1"}),  # The planner fails on a user's 0.
+        environment_variables(
+            {"nnUNet_preprocessed": str(scratch), "nnUNet_n_proc_DA": "1"}
+        ),  # The planner fails on a user's 0.
         workspace.quietly(),
     ):
         (staged := Path(scratch, DATASET)).mkdir()
@@ -92,14 +152,14 @@ def _plan(workspace: Workspace, planner: str) -> str:
 
 def _extract_fingerprint() -> None:
     """nnU-Net would sort 10⁸ intensities of each sequence, in 5 GiB, for statistics that only CT is normalised with."""
-    extractor = DatasetFingerprintExtractor(DATASET_ID, processes())
+    extractor = DatasetFingerprintExtractor(DATASET_ID, process_count())
     extractor.num_foreground_voxels_for_intensitystats, extractor.show_progress_bar = INTENSITY_SAMPLES, _on_terminal()
     extractor.run()
 
 
 def is_preprocessed(workspace: Workspace, experiment: Experiment) -> bool:
     """Configurations share data by its identifier, and preprocessing it again would first delete it."""
-    done = workspace.preprocessed_mark(experiment.configuration.data_identifier)
+    done = workspace.preprocessing_record(experiment.configuration.data_identifier)
     if not (done.exists() and experiment.is_preprocessed):
         return False
     if (recorded := read_whole_json(done)) and recorded != _steps(experiment):
@@ -114,24 +174,74 @@ def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
     if is_preprocessed(workspace, experiment):
         return
     log.info("Preprocessing.")
-    (done := workspace.preprocessed_mark(experiment.configuration.data_identifier)).unlink(missing_ok=True)
+    (done := workspace.preprocessing_record(experiment.configuration.data_identifier)).unlink(missing_ok=True)
     for mask in workspace.preprocessed.glob("gt_segmentations/*"):  # nnU-Net would keep a copy that a kill cut short.
         if mask.stat().st_size != (workspace.raw / "labelsTr" / mask.name).stat().st_size:
             mask.unlink()
     with workspace.entered(), workspace.quietly():
         nnunet.preprocess_dataset(
-            DATASET_ID, experiment.plans.plans_name, [experiment.name], [processes()], False, _on_terminal()
+            DATASET_ID, experiment.plans.plans_name, [experiment.name], [process_count()], False, _on_terminal()
         )
     write_json(done, _steps(experiment))
 
 
-def _steps(experiment: Experiment) -> dict[str, Any]:
+def _steps(experiment: Experiment) -> JsonObject:
     return {key: value for key, value in experiment.configuration.configuration.items() if key.startswith(_STEPS)}
 
 
-def processes() -> int:
+def process_count() -> int:
     return min(usable_cores(), MOST_PROCESSES)
 
 
 def _on_terminal() -> bool:
     return sys.stderr.isatty()
+
+
+def write_record(workspace: Workspace, runs: Sequence[Run], options: StudyOptions) -> JsonObject:
+    """Refuses results that were trained on other folds or with other plans than those in the folder now."""
+    sources = {case: entry["sha256"] for case, entry in read_json(workspace.raw / SOURCES_FILE).items()}
+    splits = workspace.preprocessed / "splits_final.json"
+    record: JsonObject = {
+        "format": RECORD_FORMAT,
+        "data_sha256": digest(sources),
+        "splits_sha256": digest([{side: sorted(cases) for side, cases in fold.items()} for fold in read_json(splits)]),
+        "settings": _changed(asdict(options), asdict(StudyOptions())) | {"trainers": list(options.trainers)},
+        "software": describe_software(*PACKAGES),
+    }
+    earlier = read_whole_json(file := workspace.root / "study.json") or record
+    if earlier["splits_sha256"] != record["splits_sha256"] and any(
+        map(_has_weights, ModelFolder.all_in(workspace.results))
+    ):
+        raise MMSCAError(
+            f"{splits} has changed since the study's models were trained. Restore it, or choose another -o."
+        )
+    for model in dict.fromkeys(each.model for run in runs for each in (run, run.pretraining) if each):
+        _require_same_plans(model, workspace)
+    write_json(file, record)
+    return record
+
+
+def _has_weights(model: ModelFolder) -> bool:
+    return any(fold.checkpoints() for fold in model.folds())
+
+
+def _require_same_plans(model: ModelFolder, workspace: Workspace) -> None:
+    trained = [read_whole_json(file) for file in (model.plans_file, model.dataset_file)]
+    if None in trained or not _has_weights(model):
+        return
+    current = [read_json(workspace.preprocessed / file) for file in (f"{model.plans_name}.json", "dataset.json")]
+    before, now = (
+        PlansManager(planned).get_configuration(model.configuration_name).configuration | {"labels": dataset["labels"]}
+        for planned, dataset in (trained, current)
+    )
+    if changed := sorted((_changed(before, now) | _changed(now, before)).keys() - {"inherits_from"}):
+        raise MMSCAError(
+            f"{model.path} was trained with another {', '.join(changed)} than {workspace.preprocessed} now has. "
+            "Restore that, and give the new settings a configuration of their own for -c."
+        )
+
+
+def _changed(values: JsonObject, others: JsonObject) -> JsonObject:
+    """As JSON holds them. Of a path only its name is kept, because a report is passed on."""
+    values, others = (json.loads(json.dumps(each, default=lambda path: path.name)) for each in (values, others))
+    return {key: value for key, value in values.items() if value != others.get(key)}

@@ -10,24 +10,22 @@ from nnunetv2.paths import nnUNet_raw
 
 from nnunet_mmmsca.brats.cases import Case, find_scans
 from nnunet_mmmsca.brats.checks import require_prepared
+from nnunet_mmmsca.brats.patients import match_patients
 from nnunet_mmmsca.brats.scans import read_scan
-from nnunet_mmmsca.brats.seen import match_patients
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.splits import read_splits
-from nnunet_mmmsca.devices import choose_device
-from nnunet_mmmsca.errors import MMSCAError, listed, raise_if_any
-from nnunet_mmmsca.files import atomic_file, read_json
-from nnunet_mmmsca.study import side
-from nnunet_mmmsca.study.configure import Experiment
-from nnunet_mmmsca.study.planning import plan_run
-from nnunet_mmmsca.study.runner import run_here
-from nnunet_mmmsca.study.runs import still_to_do
-from nnunet_mmmsca.study.variants import Variant
-from nnunet_mmmsca.training.families import FULL, PRETRAINER
-from nnunet_mmmsca.training.preprocessing import Preprocessing
+from nnunet_mmmsca.errors import MMSCAError, format_names, raise_if_any
+from nnunet_mmmsca.inference.model import Preprocessing
+from nnunet_mmmsca.nnunet.config import RunConfig, Schedule
+from nnunet_mmmsca.nnunet.loading import read_checkpoint
+from nnunet_mmmsca.nnunet.plans import Experiment
+from nnunet_mmmsca.study.runner import run_locally
+from nnunet_mmmsca.study.runs import pending_runs, plan_run
+from nnunet_mmmsca.study.scratch import require_free_output, require_named_sequences, scratch_experiment, scratch_for
+from nnunet_mmmsca.training.devices import choose_device
+from nnunet_mmmsca.training.names import FULL_MODEL, PRETRAINER
 from nnunet_mmmsca.training.pretraining import pretraining_epochs, require_pretrainable
-from nnunet_mmmsca.training.schedule import Schedule
-from nnunet_mmmsca.training.trust import read_checkpoint
+from nnunet_mmmsca.utils.files import atomic_file
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ def pretrain(
     *,
     plans: str = "nnUNetPlans",
     configuration: str = "3d_fullres",
-    trainer: str = FULL,
+    trainer: str = FULL_MODEL,
     fold: int | None = None,
     epochs: int | None = None,
     device: str | None = None,
@@ -54,15 +52,15 @@ def pretrain(
     """
     if output.is_dir():
         raise MMSCAError(f"{output} is a folder. Name a file, such as pretrained.pth.")
-    side.require_free(output)
+    require_free_output(output)
     device, network = choose_device(device), require_pretrainable(trainer)
     target = Experiment.find(dataset_id, plans, configuration)
-    planned = Preprocessing(target.plans, target.configuration, read_json(target.file.parent / "dataset.json"))
-    side.require_named_sequences(planned)
+    planned = Preprocessing(target.plans, target.configuration, target.dataset)
+    require_named_sequences(planned)
     schedule = Schedule(pretraining_epochs(target.configuration) if epochs is None else epochs)
-    with open_sources(sources, output=output, ignore=[side.scratch_for(output)]) as opened:
+    with open_sources(sources, output=output, ignore=[scratch_for(output)]) as opened:
         cases = _never_scored(opened, planned, allowed=_training_cases(target, fold))
-        scratch = side.side_experiment(
+        scratch = scratch_experiment(
             output,
             planned,
             cases,
@@ -72,11 +70,11 @@ def pretrain(
             origin=network,
         )
         with scratch as (workspace, experiment):
-            run = plan_run(workspace, experiment, PRETRAINER, Variant(pretrains=network))
+            run = plan_run(workspace, experiment, PRETRAINER, RunConfig(pretrains=network))
             log.info("Pre-training on %d cases for %d epochs.", len(cases), run.cost.epochs)
-            raise_if_any(run_here(still_to_do([run]), device=device))
+            raise_if_any(run_locally(pending_runs([run]), device=device))
             with atomic_file(output) as file:
-                torch.save({"network_weights": read_checkpoint(run.checkpoint)["network_weights"]}, file)
+                torch.save({"network_weights": read_checkpoint(run.fold.checkpoint())["network_weights"]}, file)
     return output
 
 
@@ -88,7 +86,7 @@ def _save(planned: Preprocessing, case: Case, stem: Path, *, allow_unprepared: b
 def _training_cases(target: Experiment, fold: int | None) -> set[str]:
     if fold is None:
         return set()
-    splits = read_splits(target.file.parent / "splits_final.json")
+    splits = read_splits(target.splits_file)
     if not 0 <= fold < len(splits):
         raise MMSCAError(f"Folds are 0 to {len(splits) - 1}, not {fold}.")
     return set(splits[fold]["train"])
@@ -108,5 +106,5 @@ def _never_scored(sources: Sequence[Source], planned: Preprocessing, *, allowed:
             "Give other scans, or -f N for weights that suit only fold N, from its training patients."
         )
     if scored:
-        log.warning("Leaving out %d cases whose patients %s scores: %s.", len(scored), raw.name, listed(scored))
+        log.warning("Leaving out %d cases whose patients %s scores: %s.", len(scored), raw.name, format_names(scored))
     return [case for case in found.cases if case.name not in scored]

@@ -8,21 +8,22 @@ import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.study.cluster import Cluster, job_name, record_jobs
-from nnunet_mmmsca.study.process import Slot, Worker, failure
+from nnunet_mmmsca.study.cluster import PREPROCESSING_JOB, REPORT_JOB, Cluster, job_name, record_jobs
+from nnunet_mmmsca.study.runner import Slot, Worker, describe_failure
 from nnunet_mmmsca.study.runs import Run
-from nnunet_mmmsca.study.states import write_state
-from nnunet_mmmsca.study.workspace import Workspace, variables
+from nnunet_mmmsca.study.status import write_state
+from nnunet_mmmsca.study.workspace import Workspace, environment_variables
+from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.utils.machine import usable_cores
 
 MOST_TIMEOUTS = 200  # Of one job. Pre-emptions are not counted.
 _USERS_DEFAULTS = ("account", "partition", "qos", "reservation")
 
 
-def require_slurm() -> Any:
+def require_slurm() -> ModuleType:
     try:
         import submitit
     except ImportError:
@@ -45,7 +46,7 @@ def submit(
 ) -> int:
     """`first` precedes the runs and `last` follows them, whether or not they succeed. Returns the number of jobs."""
     submitit = require_slurm()
-    jobs: dict[str, Any] = {}
+    jobs: JsonObject = {}
     executor = submitit.SlurmExecutor(workspace.logs / "slurm", max_num_timeout=MOST_TIMEOUTS)
     executor.update_parameters(job_name=job_name(workspace), time=cluster.minutes, ntasks_per_node=1, wckey=None)
 
@@ -55,19 +56,22 @@ def submit(
         executor.update_parameters(stderr_to_stdout=True, additional_parameters=options)
         kept = ["SLURM_CONF", *(f"SBATCH_{key.upper()}" for key in _USERS_DEFAULTS if key not in options)]
         own = {name: os.environ[name] for name in kept if name in os.environ}
-        with submitit.helpers.clean_env(), variables(own):  # We may be in a job, whose resources must not pass on.
+        with (
+            submitit.helpers.clean_env(),
+            environment_variables(own),
+        ):  # We may be in a job, whose resources must not pass on.
             jobs[name] = executor.submit(work)
         record_jobs(workspace, {job.job_id: name for name, job in jobs.items()})
         return jobs[name].job_id
 
     try:
         if first:
-            add("preprocessing", _Step(first), ())
+            add(PREPROCESSING_JOB, _Step(first), ())
         for run in runs:
-            after = ["preprocessing", *([run.pretraining.name] if run.pretraining else [])]
+            after = [PREPROCESSING_JOB, *([run.pretraining.name] if run.pretraining else [])]
             job = add(run.name, _Training(run, device), after)
             write_state(workspace, run.name, run.state("waiting", job=job))
-        add("report", _Step(last), list(jobs))
+        add(REPORT_JOB, _Step(last), list(jobs))
     except BaseException as error:
         for begun in jobs.values():
             begun.cancel(check=False)
@@ -86,7 +90,7 @@ class _Step:
     def __call__(self) -> None:
         self.work()
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> object:
         """submitit calls this shortly before the time is up, and then requeues what it returns."""
         return require_slurm().helpers.DelayedSubmission(self)
 
@@ -109,14 +113,14 @@ class _Training:
             return
         while self._terminated:  # Pre-empted or cancelled. Slurm ends the job, and only it knows whether to requeue.
             signal.pause()
-        raise MMSCAError(failure(self._run, state))
+        raise MMSCAError(describe_failure(self._run, state))
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
         if self._worker:
             self._worker.stop()
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> object:
         if self._worker:
             self._worker.stop()
             self._ending.result()

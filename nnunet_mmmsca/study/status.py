@@ -4,23 +4,60 @@ import logging
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import read_whole_json
-from nnunet_mmmsca.study.cluster import live_jobs, recorded_jobs
-from nnunet_mmmsca.study.runs import is_validated
-from nnunet_mmmsca.study.states import Phase, State, log_of, read_states
+from nnunet_mmmsca.nnunet.folders import Fold, ModelFolder
+from nnunet_mmmsca.study.cluster import PREPROCESSING_JOB, REPORT_JOB, live_jobs, recorded_jobs
 from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.training.families import PRETRAINER
-from nnunet_mmmsca.training.logs import read_epochs
-from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
+from nnunet_mmmsca.training.names import PRETRAINER
+from nnunet_mmmsca.utils.files import read_json, write_json
+
+Phase = Literal["waiting", "running", "stopped", "failed", "finished", "unknown"]
+_ENDING = ".state.json"
+
 
 log = logging.getLogger(__name__)
 
 RECENT_EPOCHS = 5
 UNKNOWN = "unknown"  # A job's state while Slurm does not answer.
+
+
+@dataclass(frozen=True)
+class State:
+    phase: Phase
+    epochs: int = 0
+    job: str = ""  # Its ID, if it went to Slurm.
+    cause: str = ""
+    validates: bool | None = None  # Whether it is finished only once validated. Format 1 does not say.
+
+    @property
+    def is_open(self) -> bool:
+        """A kill leaves it so."""
+        return self.phase in ("waiting", "running")
+
+
+def write_state(workspace: Workspace, name: str, state: State) -> None:
+    write_json(workspace.logs / (name + _ENDING), asdict(state), shared=True)
+
+
+def read_states(workspace: Workspace) -> dict[str, State]:
+    files = sorted(workspace.logs.glob(f"*{_ENDING}"))
+    return {file.name.removesuffix(_ENDING): State(**read_json(file)) for file in files}
+
+
+def log_of(workspace: Workspace, name: str, state: State) -> Path:
+    """Only Slurm's own says why a job ended without a word from us."""
+    return workspace.job_log(state.job) if state.job and state.phase == "stopped" else workspace.log(name)
+
+
+def close_states(workspace: Workspace) -> None:
+    """For a study that has claimed the folder, and so knows that nothing else runs."""
+    for name, state in read_states(workspace).items():
+        if state.is_open:
+            write_state(workspace, name, replace(state, phase="stopped"))
 
 
 @dataclass(frozen=True)
@@ -57,14 +94,10 @@ def _jobs(workspace: Workspace) -> dict[str, str]:
 
 def _read_runs(workspace: Workspace, jobs: dict[str, str]) -> list[RunStatus]:
     states, claimed = read_states(workspace), workspace.is_claimed
-    begun = [fold for fold in workspace.results.glob("*__*__*/fold_*") if not fold.is_symlink()]
-    result = []
-    for name in sorted(states.keys() | {f"{fold.parent.name}__{fold.name}" for fold in begun}):
-        model, _, fold = name.rpartition("__fold_")
-        own = workspace.results / model / f"fold_{fold}"
-        state = _settled(states.get(name), own, jobs, claimed=claimed)
-        result.append(_status(workspace, name, own, state))
-    return result
+    begun = [fold for model in ModelFolder.all_in(workspace.results) for fold in model.folds()]
+    names = states.keys() | {fold.run_name for fold in begun if not fold.path.is_symlink()}
+    folds = [Fold.of_run(workspace.results, name) for name in sorted(names)]
+    return [_status(workspace, f, _current_state(states.get(f.run_name), f, jobs, claimed=claimed)) for f in folds]
 
 
 def describe_status(folder: Path) -> str:
@@ -78,12 +111,12 @@ def describe_status(folder: Path) -> str:
             run.state,
             f"{run.epoch}/{run.epochs}" if run.epochs else "",
             "" if run.dice is None else f"{run.dice:.3f}",
-            "" if run.seconds_left is None else in_words(run.seconds_left),
+            "" if run.seconds_left is None else format_duration(run.seconds_left),
             run.job,
         ]
         for run in runs
     ]
-    header = ["Model", "Fold", "State", "Epoch", "Dice", "Time left", "Job" * any(run.job for run in runs)]
+    header = ["Model", "Fold", "State", "Epoch", "Dice", "Time left", "Job" if any(run.job for run in runs) else ""]
     counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items())
     lines = [*_aligned([header, *rows]), "", f"Runs: {counts}."] if runs else ["No run has begun."]
     lines += [f"{r.model} fold {r.fold} failed: {r.cause}\n  Its log is {r.log}" for r in runs if r.state == "failed"]
@@ -93,7 +126,7 @@ def describe_status(folder: Path) -> str:
     return "\n".join([*lines, *_other_steps(workspace, jobs)])
 
 
-def in_words(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"
@@ -106,28 +139,32 @@ def _open(folder: Path) -> Workspace:
     return workspace
 
 
-def _settled(state: State | None, fold: Path, jobs: dict[str, str], *, claimed: bool) -> State:
+def _current_state(state: State | None, fold: Fold, jobs: dict[str, str], *, claimed: bool) -> State:
     """A process that was killed could not record its end, and nnUNetv2_train records nothing."""
     if state and state.job in jobs and state.phase not in ("failed", "finished"):
         phases: dict[str, Phase] = {"RUNNING": "running", UNKNOWN: "unknown"}
         return replace(state, phase=phases.get(jobs[state.job], "waiting"))
     if state and (state.phase == "failed" or (state.is_open and claimed and not state.job)):
         return state
-    recorded = state.phase == "finished" and fold.exists() if state else (fold / SET_ASIDE_FILE).exists()
-    only_trained = fold.parent.name.startswith(f"{PRETRAINER}__") or "_aside" in fold.parent.name  # Or of a grid.
-    validates = state.validates if state and state.validates is not None else not only_trained
-    done = is_validated(fold) or (recorded and not validates and not (fold / "validation").exists())
+    recorded = state.phase == "finished" and fold.path.exists() if state else fold.set_aside_loss() is not None
+    validates = state.validates if state and state.validates is not None else not _is_only_trained(fold.model)
+    done = fold.is_finished or (recorded and not validates and not fold.validation.exists())
     return replace(state or State("stopped"), phase="finished" if done else "stopped")
 
 
-def _status(workspace: Workspace, name: str, fold: Path, state: State) -> RunStatus:
-    epochs = list(read_epochs(fold).values())
-    total = state.epochs or int((read_whole_json(fold / "debug.json") or {}).get("num_epochs", 0))
-    summary, trained = read_whole_json(fold / "validation" / "summary.json"), (fold / "checkpoint_final.pth").exists()
+def _is_only_trained(model: ModelFolder) -> bool:
+    """Return whether it is a pre-training, or competes in a grid."""
+    return model.trainer == PRETRAINER or (model.exists and bool(model.setting("set_aside")))
+
+
+def _status(workspace: Workspace, fold: Fold, state: State) -> RunStatus:
+    epochs, record = list(fold.epochs().values()), fold.record()
+    total = state.epochs or (record.schedule.num_epochs if record else 0)
+    summary, trained = fold.summary(), fold.is_trained
     recent = [epoch["seconds"] for epoch in epochs[-RECENT_EPOCHS:] if not trained and state.phase != "finished"]
     return RunStatus(
-        model=fold.parent.name,
-        fold=fold.name.removeprefix("fold_"),
+        model=fold.model.name,
+        fold=str(fold.name),
         state="validating" if state.phase == "running" and trained else state.phase,
         epoch=len(epochs),
         epochs=total,
@@ -135,18 +172,18 @@ def _status(workspace: Workspace, name: str, fold: Path, state: State) -> RunSta
         seconds_left=statistics.median(recent) * (total - len(epochs)) if recent else None,
         job=state.job,
         cause=state.cause,
-        log=log_of(workspace, name, state),
+        log=log_of(workspace, fold.run_name, state),
     )
 
 
 def _other_steps(workspace: Workspace, jobs: dict[str, str]) -> list[str]:
     lines = []
     for job, step in recorded_jobs(workspace).items():
-        if "__fold_" not in step:
+        if step in (PREPROCESSING_JOB, REPORT_JOB):
             state = jobs.get(job, "ended").lower()
             lines.append(f"The {step} is job {job}: {state}. Its log is {workspace.job_log(job)}")
     report = workspace.report / "report.html"
-    return lines + [f"The latest report is {report}"] * report.exists()
+    return [*lines, f"The latest report is {report}"] if report.exists() else lines
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

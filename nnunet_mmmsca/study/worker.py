@@ -4,92 +4,135 @@ These are the steps of `nnUNetv2_train --c`, with two differences: any trainer, 
 schedule in the plans, and a CPU run keeps to its share of the cores.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from filelock import FileLock
 from nnunetv2.run.run_training import maybe_load_checkpoint
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-from nnunet_mmmsca.brats.masks import Mask
-from nnunet_mmmsca.brats.schemes import Scheme
+from nnunet_mmmsca.brats.cases import Case
+from nnunet_mmmsca.brats.dataset_json import ABSENT_KEY, case_files
+from nnunet_mmmsca.brats.editions import CHANNELS, GLIOMA, REGIONS, SUBSETS
+from nnunet_mmmsca.brats.labels import Mask
+from nnunet_mmmsca.brats.scans import read_labelled
+from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.errors import DivergedError, MMSCAError
-from nnunet_mmmsca.files import read_json, write_json
-from nnunet_mmmsca.machine import record_setup
-from nnunet_mmmsca.scoring.probabilities import keep_piece_probabilities
-from nnunet_mmmsca.study.runs import Run, is_validated
-from nnunet_mmmsca.study.subsets import score_subsets
-from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.training.engine.memory import keep_freed_memory
-from nnunet_mmmsca.training.families import PRETRAINER
-from nnunet_mmmsca.training.lookup import find_trainer
-from nnunet_mmmsca.training.pretraining import Pretrainer
-from nnunet_mmmsca.training.schedule import follow_planned_schedule
-from nnunet_mmmsca.training.settings import SET_ASIDE_FILE
-from nnunet_mmmsca.training.trust import read_checkpoint
+from nnunet_mmmsca.inference.segmenter import Segmenter
+from nnunet_mmmsca.nnunet.folders import SubsetScore
+from nnunet_mmmsca.nnunet.loading import read_checkpoint
+from nnunet_mmmsca.postprocessing.learning import save_component_probabilities
+from nnunet_mmmsca.scoring.metrics import dice_by_region
+from nnunet_mmmsca.study.runs import Run, trainer_class
+from nnunet_mmmsca.training.devices import describe_device
+from nnunet_mmmsca.training.resumable import follow_planned_schedule
+from nnunet_mmmsca.utils.files import read_json
+from nnunet_mmmsca.utils.machine import PACKAGES, describe_processor, describe_software
+from nnunet_mmmsca.utils.memory import keep_freed_memory
 
 LOCK_SECONDS = 600  # The worker of a study that was killed may still be saving.
 
 
-def finish(run: Run, *, device: str, threads: int) -> None:
+def run_worker(run: Run, *, device: str, threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    workspace = run.workspace
-    with FileLock(workspace.logs / f"{run.name}.lock", timeout=LOCK_SECONDS), workspace.entered():
-        if not run.finished and (run.needs_validation or not run.trained):
-            _train_and_validate(run, _make_trainer(run, workspace, device))
+    with FileLock(run.workspace.logs / f"{run.name}.lock", timeout=LOCK_SECONDS), run.workspace.entered():
+        if not run.is_done and (run.needs_validation or not run.fold.is_trained):
+            trainer = _make_trainer(run, device)
+            _load_weights(run, trainer)
+            if not run.fold.is_trained:
+                _train(run, trainer)
+            if run.needs_validation:
+                _validate(run, trainer)
         if run.needs_subsets:
-            score_subsets(run.model, run.fold, run.validation_cases, raw=workspace.raw, device=device)
+            _score_subsets(run, device=device)
 
 
-def _make_trainer(run: Run, workspace: Workspace, device: str) -> Any:
-    name, plans, configuration = run.model.name.split("__")
-    kind: Any = Pretrainer if name == PRETRAINER else find_trainer(name)
-    trainer = kind(
-        plans=read_json(workspace.preprocessed / f"{plans}.json") | {"continue_training": True},
-        configuration=configuration,
-        fold=run.fold,
-        dataset_json=read_json(workspace.preprocessed / "dataset.json"),
+def _make_trainer(run: Run, device: str) -> nnUNetTrainer:
+    preprocessed = run.workspace.preprocessed
+    trainer = trainer_class(run.model.trainer)(
+        plans=read_json(preprocessed / f"{run.model.plans_name}.json") | {"continue_training": True},
+        configuration=run.model.configuration_name,
+        fold=run.fold.name,
+        dataset_json=read_json(preprocessed / "dataset.json"),
         device=torch.device(device),
     )
-    if not workspace.preprocessed_mark(trainer.configuration_manager.data_identifier).exists():
+    planned = trainer.configuration_manager
+    if not run.workspace.preprocessing_record(planned.data_identifier).exists():
         raise MMSCAError("The preprocessing has not finished.")
     follow_planned_schedule(trainer)
     if device == "cpu":
-        keep_freed_memory(trainer.configuration_manager, bytes_per_value=4)
+        keep_freed_memory(planned.batch_size, planned.patch_size, bytes_per_value=4)
     return trainer
 
 
-def _train_and_validate(run: Run, trainer: Any) -> None:
-    if any(run.folder.glob("checkpoint_*.pth")):
-        maybe_load_checkpoint(trainer, continue_training=not run.trained, validation_only=run.trained)
+def _load_weights(run: Run, trainer: nnUNetTrainer) -> None:
+    if run.fold.checkpoints():
+        maybe_load_checkpoint(trainer, continue_training=not run.fold.is_trained, validation_only=run.fold.is_trained)
     elif run.pretraining:
-        if not run.pretraining.trained:
+        if not run.pretraining.fold.is_trained:
             raise MMSCAError(f"It starts from {run.pretraining}, which has not finished.")
-        maybe_load_checkpoint(trainer, False, False, pretrained_weights_file=str(run.pretraining.checkpoint))
+        maybe_load_checkpoint(trainer, False, False, pretrained_weights_file=str(run.pretraining.fold.checkpoint()))
     elif run.weights:
         trainer.initialize()
         trainer.plain_network.load_state_dict(read_checkpoint(run.weights))
+
+
+def _train(run: Run, trainer: nnUNetTrainer) -> None:
+    hardware = f"{describe_device(trainer.device.type)}; {describe_processor()}"
+    run.fold.add_setup(hardware=hardware, software=describe_software(*PACKAGES))
     try:
-        if not run.trained:
-            record_setup(run.folder, device=trainer.device.type)
-            trainer.run_training()
+        trainer.run_training()
     except DivergedError:
         if not run.candidate:
             raise
-        write_json(run.folder / SET_ASIDE_FILE, {"loss": None})  # A grid may well hold such settings.
-    if run.needs_validation:
-        (run.folder / "validation" / "summary.json").unlink(missing_ok=True)  # It marks the fold as finished.
-        trainer.perform_actual_validation(True)
-        _keep_for_postprocessing(run, trainer.dataset_json)
-    if run.needs_validation:
-        lacking = "the probabilities" if is_validated(run.folder) else "validation/summary.json"
-        raise MMSCAError(f"{run.trainer} ended without writing {lacking}, which a study needs.")
+        run.fold.write_set_aside_loss(None)  # A grid may well hold such settings.
 
 
-def _keep_for_postprocessing(run: Run, dataset: dict[str, Any]) -> None:
-    """Whole probabilities take tens of megabytes a case, so they stay only for an ensemble."""
+def _validate(run: Run, trainer: nnUNetTrainer) -> None:
+    """Keep whole probabilities only for an ensemble, because they take tens of megabytes a case."""
+    run.fold.summary_file.unlink(missing_ok=True)
+    trainer.perform_actual_validation(True)
     for case in () if run.save_probabilities else run.validation_cases:
-        mask = run.folder / "validation" / (case + dataset["file_ending"])
-        keep_piece_probabilities(Mask(mask, Scheme.of_predictions(dataset)))
+        path = run.fold.validation / (case + trainer.dataset_json["file_ending"])
+        save_component_probabilities(Mask(path, LabelScheme.of_predictions(trainer.dataset_json)))
         for suffix in (".npz", ".pkl"):
-            mask.with_name(case + suffix).unlink(missing_ok=True)
+            path.with_name(case + suffix).unlink(missing_ok=True)
+    if run.needs_validation:
+        lacking = "the probabilities" if run.fold.is_finished else "validation/summary.json"
+        raise MMSCAError(f"{run.model.trainer} ended without writing {lacking}, which a study needs.")
+
+
+def _score_subsets(run: Run, *, device: str) -> None:
+    """Give the model zeros for each absent sequence. An incomplete case cannot fill the table, and is left out."""
+    segmenter = Segmenter(
+        run.model.path,
+        folds=run.fold.name,
+        device=device,
+        mirror=False,
+        one_pass=False,
+        postprocess=False,
+        allow_unprepared=True,
+    )
+    (model,) = segmenter.models
+    rows: list[SubsetScore] = []
+    for name in run.validation_cases:
+        print(f"Subsets of {name}")
+        if name not in model.dataset.get(ABSENT_KEY, ()):
+            *images, mask = case_files(run.workspace.raw, name)
+            case = Case(name, dict(zip(CHANNELS, images, strict=True)), mask=mask, scheme=model.scheme)
+            rows += _score(segmenter, case)
+    run.fold.write_subset_scores(rows)
+
+
+def _score(segmenter: Segmenter, case: Case) -> Iterator[SubsetScore]:
+    """Each sequence is normalised by itself, so one preparation serves every subset."""
+    scan, tissues = read_labelled(case)
+    preprocessed = segmenter.prepare(scan, GLIOMA)
+    (whole,) = preprocessed.prepared
+    for name, kept in SUBSETS.items():
+        shown = torch.tensor([channel in kept for channel in CHANNELS]).view(-1, 1, 1, 1)
+        predicted = segmenter.run(replace(preprocessed, prepared=[replace(whole, data=whole.data * shown)])).tissues
+        for region, dice in dice_by_region(tissues, predicted, REGIONS).items():
+            yield case.name, name, region, dice

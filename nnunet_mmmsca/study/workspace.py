@@ -11,11 +11,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.files import remove_abandoned_scratch
+from nnunet_mmmsca.nnunet.folders import NNUNET_FOLDERS
+from nnunet_mmmsca.utils.files import remove_abandoned_scratch
 
 DATASET_ID = 1
 DATASET = f"Dataset{DATASET_ID:03d}_BraTS"
-NNUNET_FOLDERS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
 _LOCK = "study.lock"
 
 
@@ -52,10 +52,7 @@ class Workspace:
     def logs(self) -> Path:
         return self.root / "logs"
 
-    def model(self, trainer: str, plans: str, configuration: str) -> Path:
-        return self.results / f"{trainer}__{plans}__{configuration}"
-
-    def preprocessed_mark(self, data_identifier: str) -> Path:
+    def preprocessing_record(self, data_identifier: str) -> Path:
         """It is written once that data is whole."""
         return self.preprocessed / f"{data_identifier}.preprocessed"
 
@@ -85,7 +82,7 @@ class Workspace:
             yield
 
     def entered(self) -> AbstractContextManager[None]:
-        return variables({name: str(self.root / name) for name in NNUNET_FOLDERS})
+        return environment_variables({name: str(self.root / name) for name in NNUNET_FOLDERS})
 
     def remove_leftovers(self) -> None:
         """The scratch folders of a study that was killed."""
@@ -100,7 +97,7 @@ class Workspace:
 
 
 @contextmanager
-def variables(values: Mapping[str, str]) -> Iterator[None]:
+def environment_variables(values: Mapping[str, str]) -> Iterator[None]:
     """nnU-Net takes its folders only from the environment."""
     previous = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)

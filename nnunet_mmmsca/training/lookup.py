@@ -1,28 +1,32 @@
-"""Finding a trainer as nnU-Net does."""
+"""Finding a trainer as nnU-Net does, and building and measuring its network."""
 
 import inspect
 import io
 import warnings
 from contextlib import redirect_stdout
-from typing import Any
 
+import torch
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.nnunet.loading import require_known_network
 from nnunet_mmmsca.training import trainers
-from nnunet_mmmsca.training.families import ABLATION, ROBUST
+from nnunet_mmmsca.training.names import ABLATION, CONTROL, ROBUST
+from nnunet_mmmsca.utils.files import JsonObject
 
-_OF_THE_NETWORK = ("build_network_architecture", "msca", "gaf", "stand_ins")
+_OF_THE_NETWORK = ("build_network_architecture", "build_network", "msca", "gaf", "stand_ins")
 
 
-def find_trainer(name: str) -> Any:
+def find_trainer(name: str) -> type[nnUNetTrainer]:
     return getattr(trainers, name) if name in trainers.__all__ else search_as_nnunet(name)
 
 
-def search_as_nnunet(name: str) -> Any:
+def search_as_nnunet(name: str) -> type[nnUNetTrainer]:
     """It imports every trainer that nnU-Net has, which takes a second."""
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings():
@@ -32,19 +36,59 @@ def search_as_nnunet(name: str) -> Any:
         raise MMSCAError(f"nnU-Net finds no trainer {name!r}. Ours are {', '.join(trainers.__all__)}.") from error
 
 
-def same_network(trainer: type) -> str | None:
+def trainer_with_same_network(trainer: type) -> str | None:
     """Which of our trainers of a U-Net builds the network that this one does."""
 
     def builds(kind: type) -> list[object]:
         return [inspect.getattr_static(kind, key, None) for key in _OF_THE_NETWORK]
 
+    if builds(trainer)[0] is builds(nnUNetTrainer)[0]:
+        return CONTROL
     return next((name for name in (*ABLATION, ROBUST) if builds(find_trainer(name)) == builds(trainer)), None)
 
 
-def build_network(
-    trainer: Any, plans: PlansManager, configuration: ConfigurationManager, dataset: dict[str, Any]
+def planned_network(
+    trainer: type[nnUNetTrainer], plans: PlansManager, configuration: ConfigurationManager, dataset: JsonObject
 ) -> nn.Module:
     """As nnU-Net's predictor does: without deep supervision."""
     channels = determine_num_input_channels(plans, configuration, dataset)
     heads = plans.get_label_manager(dataset).num_segmentation_heads
     return trainer.build_network_architecture(plans, configuration, channels, heads, False)
+
+
+def network_size(trainer: str, plans: JsonObject, configuration: str, dataset: JsonObject) -> tuple[int, int]:
+    """Its parameters, and the floating-point operations of its convolutions and matrix products for one patch.
+
+    Nothing is computed or allocated, and no checkpoint is opened.
+    """
+    network, batch = _meta_network(trainer, plans, configuration, dataset)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        network(batch[:1])
+    return sum(parameter.numel() for parameter in network.parameters()), counter.get_total_flops()
+
+
+def training_bytes(trainer: str, plans: JsonObject, configuration: str, dataset: JsonObject) -> int:
+    """Of the tensors that a float32 forward pass of one planned batch keeps for the backward pass, weights included."""
+    network, batch = _meta_network(trainer, plans, configuration, dataset)
+    kept: dict[int, torch.UntypedStorage] = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        kept[id(storage)] = storage
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        network(batch)
+    return sum(storage.nbytes() for storage in kept.values())
+
+
+def _meta_network(
+    trainer: str, plans: JsonObject, configuration: str, dataset: JsonObject
+) -> tuple[torch.nn.Module, torch.Tensor]:
+    manager = PlansManager(plans)
+    planned = manager.get_configuration(configuration)
+    require_known_network(planned)
+    channels = determine_num_input_channels(manager, planned, dataset)
+    with torch.device("meta"):
+        batch = torch.empty(planned.configuration.get("batch_size", 1), channels, *planned.patch_size)
+        return planned_network(find_trainer(trainer), manager, planned, dataset).to("meta"), batch

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
 
-from nnunet_mmmsca.training import trainers
-from nnunet_mmmsca.training.engine import arithmetic
+from nnunet_mmmsca.training import trainers, upstream
 from nnunet_mmmsca.training.engine.loader import seed_generators
 
 
 class FastUNetTrainer_float32(trainers.FastUNetTrainer):
     def initialize(self):
-        arithmetic.has_bfloat16 = lambda: False
+        upstream.has_bfloat16 = lambda: False
         super().initialize()
 
 
@@ -24,7 +23,7 @@ class StockTrainer_paired(trainers.StockTrainer):
     """
 
     def initialize(self):
-        self._key = self.configuration_manager.configuration["seed"], self.fold + 1, 0
+        self._key = self.config.seed, self.fold + 1, 0
         seed_generators(*self._key, 0)
         super().initialize()
 

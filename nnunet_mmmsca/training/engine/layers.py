@@ -4,12 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nnunet_mmmsca.training import upstream
+
 
 def channels_last(ndim: int) -> torch.memory_format:
     return torch.channels_last if ndim == 4 else torch.channels_last_3d
 
 
-class _LayoutKeepingNorm(nn.modules.instancenorm._InstanceNorm):
+class _LayoutKeepingNorm(upstream.InstanceNormNd):
     """torch's InstanceNorm copies a channels-last input to the default layout, and convolutions then copy it back."""
 
     def forward(self, features: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ class _InstanceNorm3d(_LayoutKeepingNorm, nn.InstanceNorm3d):
     pass
 
 
-class _ThinInFloat32(nn.modules.conv._ConvNd):
+class _ThinInFloat32(upstream.ConvNd):
     """In torch 2.14, oneDNN's bfloat16 convolution returns wrong weight gradients for a map that is 2 voxels deep."""
 
     def forward(self, features: Tensor) -> Tensor:
@@ -75,7 +77,12 @@ class _Conv3d(_ThinInFloat32, nn.Conv3d):
 def use_faster_layers(network: nn.Module, device: torch.device) -> None:
     """Changes only the classes of layers, so that names and weights stay those of the planned network."""
     norms: dict[type, type[nn.Module]] = {nn.InstanceNorm2d: _InstanceNorm2d, nn.InstanceNorm3d: _InstanceNorm3d}
-    convs: dict[type, type[nn.Module]] = {kind.__bases__[1]: kind for kind in _ThinInFloat32.__subclasses__()}
+    convs: dict[type, type[nn.Module]] = {
+        nn.Conv2d: _Conv2d,
+        nn.Conv3d: _Conv3d,
+        nn.ConvTranspose2d: _ConvTranspose2d,
+        nn.ConvTranspose3d: _ConvTranspose3d,
+    }
     onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
     for layer in network.modules():
         if type(layer) in norms and not layer.track_running_stats:

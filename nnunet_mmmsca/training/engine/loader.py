@@ -1,36 +1,118 @@
-"""Batches made on the training device."""
+"""Batches made on the training device, from cases that stay decoded while there is memory for them."""
 
 import itertools
+import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 import torch
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from nnunetv2.training.dataloading.nnunet_dataset import nnUNetBaseDataset
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from nnunet_mmmsca.parallel import usable_cores
-from nnunet_mmmsca.training.engine.intensity import augment
-from nnunet_mmmsca.training.engine.recipe import Recipe
-from nnunet_mmmsca.training.engine.spatial import Placement, place, resample
-from nnunet_mmmsca.training.engine.store import CaseStore
+from nnunet_mmmsca.training import upstream
+from nnunet_mmmsca.training.engine.augmentation import (
+    Augmentation,
+    Box,
+    PatchLocation,
+    augment,
+    locate_patch,
+    resample_patch,
+)
+from nnunet_mmmsca.training.resumable import Batch
+from nnunet_mmmsca.utils.machine import usable_cores
+from nnunet_mmmsca.utils.memory import has_room
 
 BATCHES_AHEAD = 4
 MAX_READERS = 6
 
 
 @dataclass(frozen=True)
-class Sample:
-    case: str
-    placement: Placement
+class CaseInfo:
+    """What choosing a patch needs to know of a case."""
+
+    shape: tuple[int, ...]
+    class_locations: dict[int | tuple[int, ...], np.ndarray]
+
+
+class CaseStore:
+    """Safe to read from many threads. A box is the same whether or not its case is cached.
+
+    Cases are drawn uniformly, so keeping the first that fit is as good as any eviction rule.
+    """
+
+    def __init__(
+        self,
+        dataset: nnUNetBaseDataset,
+        *,
+        budget: int,
+        dtype: torch.dtype,
+        pinned: bool,
+        oversampled: Sequence[int] = (),
+    ) -> None:
+        self._oversampled = list(oversampled)
+        self._dataset, self._budget, self._dtype, self._pinned = dataset, budget, dtype, pinned
+        self._infos: dict[str, CaseInfo] = {}
+        self._cache: dict[str, tuple[Tensor, Tensor]] = {}
+        self._admitted: set[str] = set()
+        self._lock = threading.Lock()
+        self.cached_bytes = 0
+
+    def info(self, case: str) -> CaseInfo:
+        if case not in self._infos:
+            image, labels, _, properties = self._dataset.load_case(case)
+            found = properties["class_locations"]
+            if self._oversampled:
+                own = upstream.sample_foreground(labels[:], self._oversampled)
+                found = own if any(map(len, own.values())) else found
+            index = np.int16 if max(image.shape) < 2**14 else np.int64
+            locations = {key: np.asarray(voxels, index) for key, voxels in found.items()}
+            self._infos[case] = CaseInfo(tuple(image.shape[1:]), locations)
+        return self._infos[case]
+
+    def read(self, case: str, box: Box) -> tuple[Tensor, Tensor]:
+        """A copy of the image and of the labels within `box`."""
+        within = (slice(None), *box)
+        if case in self._cache:
+            image, labels = (volume[within] for volume in self._cache[case])
+        else:
+            arrays = self._dataset.load_case(case)[:2]
+            if self._admit(case, arrays[0].size * self._dtype.itemsize + arrays[1].size * arrays[1].dtype.itemsize):
+                self._cache[case] = _decode(arrays[0], ...).to(self._dtype), _decode(arrays[1], ...)
+                return self.read(case, box)
+            image, labels = (_decode(array, within) for array in arrays)
+        return self._copy(image, self._dtype), self._copy(labels, labels.dtype)
+
+    def _admit(self, case: str, size: int) -> bool:
+        with self._lock:
+            if case in self._admitted or self.cached_bytes + size > self._budget or not has_room():
+                return False
+            self._admitted.add(case)
+            self.cached_bytes += size
+            return True
+
+    def _copy(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.empty(source.shape, dtype=dtype, pin_memory=self._pinned).copy_(source)
+
+
+def _decode(array: np.ndarray, index: Box | EllipsisType) -> Tensor:
+    """`array` is compressed by blosc2 or, if nnU-Net 2.5 or older preprocessed it, a read-only memory map."""
+    return torch.from_numpy(np.require(array[index], requirements="W"))
 
 
 @dataclass(frozen=True)
-class Contents:
+class Sample:
+    case: str
+    location: PatchLocation
+
+
+@dataclass(frozen=True)
+class Crop:
     """What a sample's box holds. `values` are its labels from 0 up, found only if it is to be interpolated."""
 
     image: Tensor
@@ -43,47 +125,51 @@ class BatchMaker:
 
     def __init__(self, stock: nnUNetDataLoader, store: CaseStore, device: torch.device) -> None:
         self._stock, self._store, self._device = stock, store, device
-        self._recipe = Recipe.of(stock.transforms)
+        self._augmentation = Augmentation.of(stock.transforms)
 
     def choose(self) -> list[Sample]:
         """nnU-Net's own code picks the cases and the boxes, with its foreground oversampling."""
         samples = []
         for position, case in enumerate(self._stock.get_indices()):
-            outline = self._store.outline(case)
+            info = self._store.info(case)
             foreground = self._stock.get_do_oversample(position)
-            start, end = self._stock.get_bbox(outline.shape, foreground, outline.class_locations)
-            patch, matrix = self._stock.final_patch_size, self._recipe.draw_matrix()
-            samples.append(Sample(case, place(outline.shape, start=start, end=end, patch=patch, matrix=matrix)))
+            start, end = self._stock.get_bbox(info.shape, foreground, info.class_locations)
+            patch, matrix = self._stock.final_patch_size, self._augmentation.draw_matrix()
+            samples.append(Sample(case, locate_patch(info.shape, start=start, end=end, patch=patch, matrix=matrix)))
         return samples
 
-    def read(self, sample: Sample) -> Contents:
+    def read(self, sample: Sample) -> Crop:
         """Draws no random numbers, so it may run in any thread."""
-        image, labels = self._store.read(sample.case, sample.placement.box)
-        if sample.placement.matrix is None:
-            return Contents(image, labels, [])
+        image, labels = self._store.read(sample.case, sample.location.box)
+        if sample.location.matrix is None:
+            return Crop(image, labels, [])
         foreground = labels.numpy()[labels.numpy() > 0]
-        return Contents(image, labels, [0, *np.flatnonzero(np.bincount(foreground)).tolist()])
+        return Crop(image, labels, [0, *np.flatnonzero(np.bincount(foreground)).tolist()])
 
-    def assemble(self, samples: list[Sample], contents: list[Contents]) -> dict[str, Any]:
-        pairs = [self._patch(sample.placement, each) for sample, each in zip(samples, contents, strict=True)]
+    def assemble(self, samples: list[Sample], crops: list[Crop]) -> Batch:
+        pairs = [self._patch(sample.location, each) for sample, each in zip(samples, crops, strict=True)]
         images, labels = (torch.stack(tensors) for tensors in zip(*pairs, strict=True))
-        self._recipe.mask(images, labels)
-        return {"data": images, "target": self._recipe.targets(labels), "keys": [sample.case for sample in samples]}
+        self._augmentation.mask(images, labels)
+        return {
+            "data": images,
+            "target": self._augmentation.targets(labels),
+            "keys": [sample.case for sample in samples],
+        }
 
-    def _patch(self, placement: Placement, contents: Contents) -> tuple[Tensor, Tensor]:
-        image, labels = (each.to(self._device, non_blocking=True) for each in (contents.image, contents.labels))
-        image, labels = resample(image, labels, placement, values=contents.values)
+    def _patch(self, location: PatchLocation, crop: Crop) -> tuple[Tensor, Tensor]:
+        image, labels = (each.to(self._device, non_blocking=True) for each in (crop.image, crop.labels))
+        image, labels = resample_patch(image, labels, location, values=crop.values)
         if self._stock.patch_size_was_2d:
             image, labels = image[:, 0], labels[:, 0]
-        return augment(image, labels, self._recipe.per_sample)
+        return augment(image, labels, self._augmentation.per_sample)
 
 
-def stream_batches(maker: BatchMaker, *, seed: tuple[int, ...], start: int) -> Generator[dict[str, Any], None, None]:
+def stream_batches(maker: BatchMaker, *, seed: tuple[int, ...], start: int) -> Generator[Batch, None, None]:
     """Endless batches, whose boxes are read ahead in threads.
 
     Batch number `n` depends only on `seed` and `n`, so a resumed run sees exactly the batches that it would have.
     """
-    ahead: deque[tuple[list[Sample], list[Future[Contents]]]] = deque()
+    ahead: deque[tuple[list[Sample], list[Future[Crop]]]] = deque()
     with ThreadPoolExecutor(min(usable_cores(), MAX_READERS), initializer=_stay_on_one_core) as readers:
         for number in itertools.count(start):
             while len(ahead) <= BATCHES_AHEAD:

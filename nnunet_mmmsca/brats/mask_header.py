@@ -1,0 +1,57 @@
+"""What `mmsca predict` notes in the header of a mask, where it cannot be parted from the voxels."""
+
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from nibabel.nifti1 import Nifti1Header
+
+from nnunet_mmmsca.brats.checks import MISALIGNED, SKULL
+from nnunet_mmmsca.brats.editions import Edition, edition_named
+from nnunet_mmmsca.brats.volumes import open_nifti
+from nnunet_mmmsca.errors import MMSCAError
+
+_TEXT = re.compile(r"mmsca labels=(\S+) from=(\w*)/(\w*) crc=(\w+)")
+_ABSENT = "absent="
+_FIELDS = ("descrip", "aux_file", "intent_name")
+
+
+@dataclass(frozen=True)
+class MaskHeader:
+    edition: Edition  # Whose labels the mask has.
+    scans: str  # A digest of the files that were segmented,
+    settings: str  # and one of the weights and the settings.
+    checksum: str  # Of the voxels as they were written.
+    absent: tuple[str, ...] = ()  # The sequences that the model did without.
+    unprepared: tuple[str, ...] = ()  # What --allow-unprepared let pass.
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        return self.scans, self.settings
+
+    def write(self, header: Nifti1Header) -> None:
+        header["descrip"] = f"mmsca labels={self.edition.name} from={self.scans}/{self.settings} crc={self.checksum}"
+        header["aux_file"] = _ABSENT + ",".join(self.absent) if self.absent else ""
+        header["intent_name"] = ",".join(self.unprepared)
+
+
+def voxel_checksum(voxels: np.ndarray) -> str:
+    """Of a mask's values, also if an editor has saved them in another type."""
+    with np.errstate(invalid="ignore"):
+        values = labels if np.array_equal(labels := voxels.astype(np.uint8, copy=False), voxels) else voxels
+    return f"{zlib.crc32(values.tobytes(order='F')):08x}"
+
+
+def read_mask_header(path: Path) -> MaskHeader | None:
+    try:
+        with open_nifti(path, header_only=True) as image:
+            text, note, causes = (image.header[key].item().decode("latin-1") for key in _FIELDS)
+    except MMSCAError:
+        return None
+    if not (match := _TEXT.fullmatch(text)) or not (edition := edition_named(match[1])):
+        return None
+    absent = note.removeprefix(_ABSENT).split(",") if note.startswith(_ABSENT) else ()
+    unprepared = tuple(cause for cause in causes.split(",") if cause in (SKULL, MISALIGNED))
+    return MaskHeader(edition, match[2], match[3], match[4], tuple(absent), unprepared)

@@ -1,1 +1,0 @@
-"""Metrics and paired statistics. Arrays and tables in, tables out."""

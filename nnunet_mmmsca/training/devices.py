@@ -1,0 +1,52 @@
+"""Choosing a device, and the precision and memory layout that are fastest on it."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.training import upstream
+from nnunet_mmmsca.training.engine.layers import channels_last
+
+
+def choose_device(wanted: str | None) -> str:
+    available = {"cuda": torch.cuda.is_available(), "cpu": True, "mps": torch.backends.mps.is_available()}
+    if wanted and not available.get(wanted.partition(":")[0]):
+        raise MMSCAError(f"torch {torch.__version__} finds no {wanted} device. Leave out -device, or use -device cpu.")
+    return wanted or ("cuda" if available["cuda"] else "cpu")
+
+
+def describe_device(device: str) -> str:
+
+    if device == "cpu":
+        return f"CPU {'with' if upstream.has_bfloat16() else 'without'} bfloat16"
+    return torch.cuda.get_device_name() if device == "cuda" else device
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=fastest_dtype(device) != torch.float32)
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """Return float16 on CUDA, as in nnU-Net, and bfloat16 on a CPU where that is fast."""
+    if device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if device.type == "cpu" and upstream.has_bfloat16() else torch.float32
+
+
+def in_fastest_layout(images: Tensor, *, compiled: bool) -> Tensor:
+    """Convolutions follow their input's layout. On a GPU, channels-last needs the norm that the compiler fuses."""
+    if compiled or images.device.type == "cpu":
+        return images.contiguous(memory_format=channels_last(images.ndim))
+    return images
+
+
+@functools.cache
+def why_not_compile(device: torch.device) -> str | None:
+    """Try a tiny function, which fails without Triton, a C compiler or a supported GPU."""
+    try:
+        torch.compile(lambda value: value.sin() + 1)(torch.zeros(8, device=device))
+    except Exception as error:  # Each missing piece raises an error of its own.
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    return None

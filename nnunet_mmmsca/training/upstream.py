@@ -1,0 +1,87 @@
+"""Every use of a private name in torch, nnU-Net and batchgenerators. Check these when one of them is upgraded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
+from batchgeneratorsv2.transforms.noise.gaussian_blur import _build_kernel
+from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.parallel import DistributedDataParallel
+
+ConvNd: TypeAlias = _ConvNd
+InstanceNormNd: TypeAlias = _InstanceNorm
+
+
+class EngineHooks:
+    """Connects the private hooks of `nnUNetTrainer` to public members of the engine's trainer."""
+
+    compiled: bool
+    training_loss: Callable[[], nn.Module]
+
+    def _do_i_compile(self) -> bool:
+        return self.compiled
+
+    def _build_loss(self) -> nn.Module:
+        return self.training_loss()
+
+
+def wants_compile(trainer: nnUNetTrainer) -> bool:
+    return nnUNetTrainer._do_i_compile(trainer)
+
+
+def nnunet_loss(trainer: nnUNetTrainer) -> nn.Module:
+    return nnUNetTrainer._build_loss(trainer)
+
+
+def deep_supervision_scales(trainer: nnUNetTrainer) -> list[list[float]] | None:
+    return trainer._get_deep_supervision_scales()
+
+
+def best_dice_entry(trainer: nnUNetTrainer) -> dict[str, float | None]:
+    """Return the entry of a checkpoint that holds the best pseudo Dice so far."""
+    return {"_best_ema": trainer._best_ema}
+
+
+def unwrapped(network: nn.Module) -> nn.Module:
+    """Return the network within the wrappers of DDP and the compiler."""
+    network = network.module if isinstance(network, DistributedDataParallel) else network
+    return getattr(network, "_orig_mod", network)
+
+
+def close_loader(loader: object) -> None:
+    """End its processes or threads, and free its cache."""
+    if isinstance(loader, NonDetMultiThreadedAugmenter):
+        loader._finish()
+    elif isinstance(loader, Generator):
+        loader.close()
+
+
+def sample_foreground(labels: np.ndarray, values: Sequence[int]) -> dict[int, np.ndarray]:
+    return DefaultPreprocessor._sample_foreground_locations(labels, values)
+
+
+def gaussian_kernel(sigma: float) -> list[float]:
+    return _build_kernel(sigma, truncate=6).tolist()
+
+
+def has_bfloat16() -> bool:
+    """Return whether this CPU has instructions for bfloat16."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def let_step_skip_overflows(optimizer: torch.optim.Optimizer) -> None:
+    """Tell the gradient scaler that this optimiser's fused step checks for overflow itself."""
+    vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+def is_overflow(error: RuntimeError) -> bool:
+    """Return whether nnU-Net's predictor found infinite logits. It has no class for that error."""
+    return "Encountered inf" in str(error)

@@ -1,0 +1,1 @@
+"""Files, digests, tables, parallel work and the machine. Nothing here knows BraTS or nnU-Net."""

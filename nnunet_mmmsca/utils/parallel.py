@@ -1,0 +1,49 @@
+"""Work on many cases at once."""
+
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from nnunet_mmmsca.errors import MMSCAError, as_user_error, raise_if_any
+from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.utils.machine import usable_cores
+
+MAX_THREADS = 32  # Each holds a case, and they share one interpreter.
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def try_cases(
+    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, most: int = MAX_THREADS
+) -> list[Result | MMSCAError]:
+    """Map in threads (decompression and NumPy release the GIL) and show progress. A bad case yields its error."""
+
+    def attempt(case: Item) -> Result | MMSCAError:
+        try:
+            return work(case)
+        except Exception as error:
+            return as_user_error(error, getattr(case, "name", case))
+
+    pool = ThreadPoolExecutor(min(usable_cores(), most))
+    try:
+        return list(tqdm(pool.map(attempt, cases), title, len(cases), unit="case", **progress_style()))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def map_cases(
+    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, most: int = MAX_THREADS
+) -> list[Result]:
+    """Reports every bad case together."""
+    outcomes = try_cases(work, cases, title=title, most=most)
+    raise_if_any([str(each) for each in outcomes if isinstance(each, MMSCAError)])
+    return [each for each in outcomes if not isinstance(each, MMSCAError)]
+
+
+def progress_style() -> JsonObject:
+    """A live bar on a terminal, and in a job's log a line now and then."""
+    return {"leave": False} if sys.stderr.isatty() else {"delay": 10, "mininterval": 10}
