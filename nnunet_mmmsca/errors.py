@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""The errors that users are meant to read, and helpers that format their messages."""
 
 from collections.abc import Collection, Sequence
 
@@ -16,7 +16,7 @@ class UnexpectedError(MMSCAError):
 
 
 def as_user_error(error: Exception, subject: object) -> MMSCAError:
-    """Any failure as a message. The traceback is dropped, because it would keep a case's voxels in memory."""
+    """Turn any failure into an `MMSCAError`. The traceback is dropped, because it would keep voxels in memory."""
     if isinstance(error, MMSCAError):
         return type(error)(str(error))
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch has no class for this on a CPU.

@@ -1,1 +1,1 @@
-"""BraTS editions, file names and labels, and their conversion to an nnU-Net dataset."""
+"""BraTS data: finding, reading and checking cases, their labels and patients, and conversion to an nnU-Net dataset."""

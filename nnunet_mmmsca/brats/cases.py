@@ -1,4 +1,4 @@
-"""The cases in the sources, each with one file for each of its parts."""
+"""Finding the cases in the sources, with one file for each sequence and for the mask."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ from nnunet_mmmsca.utils.cache import file_digest
 log = logging.getLogger(__name__)
 
 _TRAINING = re.compile(r"train|^[HL]GG$|^imagesTr$", re.IGNORECASE)
-_HELD_BACK = re.compile(r"valid|test", re.IGNORECASE)
+_HELD_OUT = re.compile(r"valid|test", re.IGNORECASE)
 
 
-_NO_SEQUENCE = re.compile(r"seg|mask|label|pred|dwi|adc|swi|dti", re.IGNORECASE)
+_NOT_A_SEQUENCE = re.compile(r"seg|mask|label|pred|dwi|adc|swi|dti", re.IGNORECASE)
 
 
 class MissingFileError(MMSCAError):
@@ -54,7 +54,7 @@ class Case:
     scheme: LabelScheme | None = None
     patient: str | None = None
     may_lack: bool = False  # Whether a sequence may be absent: without a file, or all zeros.
-    patient_above: str | None = None  # In a table whose blank cells may mean "as above".
+    patient_above: str | None = None  # The patient in the rows above, if a table's blank cells may mean that.
 
     @property
     def files(self) -> list[Path]:
@@ -66,7 +66,7 @@ class Case:
 
 @dataclass
 class FoundCases:
-    """Sorted by name."""
+    """The usable cases in the sources, sorted by name, and the names of those that cannot be used."""
 
     cases: list[Case] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
@@ -75,7 +75,7 @@ class FoundCases:
     incomplete: list[str] = field(default_factory=list)  # Those whose problem is a missing file.
 
     def for_training(self) -> FoundCases:
-        """A dataset's test cases stay out of training."""
+        """Return a copy without a dataset's test cases, which must stay out of training."""
         names = {case.name for case in self.cases if case.mask and case.mask.parent.name == "labelsTs"}
         return replace(self, cases=[case for case in self.cases if case.name not in names], held_out=sorted(names))
 
@@ -83,7 +83,7 @@ class FoundCases:
 def find_scans(
     sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None, may_lack: bool = False
 ) -> FoundCases:
-    """Cases to segment. `numbering` is the meaning of `_0000` and so on where no `dataset.json` gives it."""
+    """Find the cases to segment. `numbering` is the meaning of `_0000` and so on where no `dataset.json` gives it."""
     found, nearby = FoundCases(), NearbyVolumes(sources) if may_lack else None
     for group, labels in _pooled(sources, (), ()):
         try:
@@ -97,7 +97,7 @@ def find_scans(
 
 
 def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, converted: bool = False) -> FoundCases:
-    """Cases to train on. Labels that are unknown or disputed stop everything: skipping such cases mends nothing.
+    """Find the cases to train on. Unknown or conflicting labels are fatal: skipping such cases would fix nothing.
 
     The labels of sources that a stored dataset was `converted` from are not questioned again.
     """
@@ -110,7 +110,7 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
                 continue
             images, stack = _images(group, edition := labels.edition(group), CHANNELS, None, nearby)
             if not group.masks:
-                raise _missing(group, edition, [MASK])
+                raise _missing_error(group, edition, [MASK])
             mask, scheme = group.only(group.mask_role), labels.scheme(group, converted=converted)
             patient = group.patient or described_patient(mask.parent, group.name)
             case = Case(
@@ -133,17 +133,20 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
 
 
 def case_of_files(images: Mapping[str, Path], name: str | None = None) -> Case:
-    """Named after the first file, unless a `name` is given."""
+    """Make a case from one file per channel. It is named after the first file, unless a `name` is given."""
     paths = {channel: path.absolute() for channel, path in images.items()}
-    names = {channel: (found := classify_file(path, path.parent)) and as_bids(found) for channel, path in paths.items()}
+    names = {
+        channel: (classified := classify_file(path, path.parent)) and as_bids(classified)
+        for channel, path in paths.items()
+    }
     for channel, named in names.items():
         if named and named.role in (*CHANNELS, MASK) and named.role != channel:
             log.warning("%s is given as %s, but is named like %s.", named.path, channel, named.role)
     named, path = next(zip(names.values(), paths.values(), strict=True))
     if name is not None and not is_case_name(name):
         raise MMSCAError(f"A case needs a name that a file can have, not {name!r}.")
-    own = official_name(named.case if named else image_stem(path.name) or path.stem)
-    return Case(name or own, images, edition_of(name or own) or edition_of(own))
+    from_file = official_name(named.case if named else image_stem(path.name) or path.stem)
+    return Case(name or from_file, images, edition_of(name or from_file) or edition_of(from_file))
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,7 @@ class _SourceLabels:
         with suppress(LabelConflictError):
             if scheme := self.resolver.scheme(group):
                 return scheme
-        edition = self.edition(group)  # A dataset of format 1 took the flag's word, or else the name's.
+        edition = self.edition(group)  # A format 1 dataset followed the flag, or else the case's name.
         return self.resolver.given or (LabelScheme.of_edition(edition) if edition else None)
 
     def edition(self, group: CaseFiles) -> Edition | None:
@@ -168,8 +171,8 @@ class _SourceLabels:
 def _pooled(
     sources: Sequence[Source], editions: Sequence[str], label_maps: Sequence[str]
 ) -> list[tuple[CaseFiles, _SourceLabels]]:
-    """Each case once, with the source that its mask comes from."""
-    first: dict[str, _SourceLabels] = {}
+    """Return each case once, with the labels of the source that its mask comes from."""
+    labels_of: dict[str, _SourceLabels] = {}
     ranks: dict[str, tuple[bool, bool]] = {}
     choices = _per_source(editions, sources, "--edition"), _per_source(label_maps, sources, "--label-map")
     for source, edition, label_map in zip(sources, *choices, strict=True):
@@ -179,11 +182,11 @@ def _pooled(
         flag = "--label-map" if label_map else "--edition" if edition else "--edition or --label-map"
         labels = _SourceLabels(source, LabelResolver(source.groups, given=given, flag=flag), chosen)
         for group in source.groups:
-            rank = (MASK in group.files, bool(group.masks))  # As `Group.masks` chooses among the sources' masks.
-            if rank > ranks.setdefault(key := group.name.casefold(), rank) or key not in first:
-                first[key], ranks[key] = labels, rank
+            rank = (MASK in group.files, bool(group.masks))  # As `CaseFiles.masks` chooses among the sources' masks.
+            if rank > ranks.setdefault(key := group.name.casefold(), rank) or key not in labels_of:
+                labels_of[key], ranks[key] = labels, rank
     groups = merge_cases(group for source in sources for group in source.groups)
-    return [(group, first[key]) for key, group in sorted(groups.items(), key=lambda item: item[1].name)]
+    return [(group, labels_of[key]) for key, group in sorted(groups.items(), key=lambda item: item[1].name)]
 
 
 def _require_cases(source: Source) -> None:
@@ -196,7 +199,7 @@ def _require_cases(source: Source) -> None:
             + (f" It has {format_names(others, most=5)}.{advice}" if others else "")
         )
     if others:
-        log.warning("Passing over scans that are not named as part of a case: %s.%s", format_names(others), advice)
+        log.warning("Ignoring scans that are not named as part of a case: %s.%s", format_names(others), advice)
 
 
 def _per_source(values: Sequence[str], sources: Sequence[Source], flag: str) -> list[str | None]:
@@ -204,8 +207,8 @@ def _per_source(values: Sequence[str], sources: Sequence[Source], flag: str) -> 
         raise MMSCAError(
             f"Give {flag} once, or once for each of the {len(sources)} sources, with auto where not needed."
         )
-    each = list(values) if len(values) > 1 else [values[0] if values else "auto"] * len(sources)
-    return [None if value.lower() == "auto" else value for value in each]
+    per_source = list(values) if len(values) > 1 else [values[0] if values else "auto"] * len(sources)
+    return [None if value.lower() == "auto" else value for value in per_source]
 
 
 def _images(
@@ -215,7 +218,7 @@ def _images(
     numbering: Sequence[str] | None,
     nearby: NearbyVolumes | None,
 ) -> tuple[dict[str, Path], tuple[str, ...]]:
-    """With `nearby`, a sequence may be absent unless one of them could be it."""
+    """Return each channel's file and any 4D order. With `nearby`, a sequence may be absent if no file could be it."""
     if not group.files:
         raise MMSCAError(group.problem or f"{group.name} has no scan or mask in {group.folder}.")
     digits = sorted(role for role in group.files if role.isdecimal())
@@ -230,10 +233,10 @@ def _images(
     wanted = {channel: roles.get(channel, channel) for channel in channels}
     if missing := [role for role in wanted.values() if role not in group.files]:
         if nearby is None or len(missing) == len(wanted):
-            raise _missing(group, edition, missing)
+            raise _missing_error(group, edition, missing)
         if candidate := nearby.that_may_be(group, missing):
             raise MMSCAError(
-                f"{_missing(group, edition, missing)} If {candidate.name} is that, rename it, or else move it."
+                f"{_missing_error(group, edition, missing)} If {candidate.name} is that, rename it, or else move it."
             )
         if other := nearby.completed_by(group):
             raise MMSCAError(f"{group.name} may be a sequence of {other.name}, in {group.folder}. Rename or move it.")
@@ -242,7 +245,7 @@ def _images(
 
 
 def _described_channels(group: CaseFiles, file: Path, channels: Sequence[str]) -> tuple[str, ...] | None:
-    """A model whose own channels have no known names takes the files in their order."""
+    """Return the channel order in a `dataset.json`. A model with unknown channel names gets None: the file order."""
     described = described_channels(file.parent, group.name)
     if described is None or not set(described).isdisjoint(channels):
         return described
@@ -257,7 +260,7 @@ def _described_channels(group: CaseFiles, file: Path, channels: Sequence[str]) -
 def _numbered_channels(
     group: CaseFiles, file: Path, channels: Sequence[str], numbering: Sequence[str] | None
 ) -> tuple[str, ...]:
-    """What `_0000` and so on are. Decathlon cases are split with FLAIR first by some tools, and T1 first by others."""
+    """Return the channels that `_0000` and so on stand for. Tools split Decathlon cases with FLAIR or T1 first."""
     if described := _described_channels(group, file, channels):
         return described
     remedy = "Put a dataset.json with their channel_names beside the files, or name them CASE_t1.nii.gz and so on."
@@ -275,7 +278,7 @@ def _numbered_channels(
     return tuple(numbering)
 
 
-def _missing(group: CaseFiles, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:
+def _missing_error(group: CaseFiles, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:
     names = {digit: f"{group.name}_000{digit}.nii.gz" for digit in roles if digit.isdecimal()}
     if edition and edition.suffixes:
         suffixes = zip((*CHANNELS, MASK), (*edition.suffixes, MASK_SUFFIX), strict=True)
@@ -285,16 +288,16 @@ def _missing(group: CaseFiles, edition: Edition | None, roles: Sequence[str]) ->
 
 
 def _needs_mask(group: CaseFiles, source: Source) -> bool:
-    """Whether the nearest name that tells, of the case and the folders from there up, is that of a training set."""
+    """Return whether the case is in a training set, by the nearest name that says: its own, then its folders'."""
     folders = [folder.name for folder in (group.folder, *group.folder.parents) if folder.is_relative_to(source.path)]
     for name in (group.name, *folders):
-        if (training := _TRAINING.search(name)) or _HELD_BACK.search(name) or name == "imagesTs":
-            return bool(training) and not _HELD_BACK.search(name)
+        if (training := _TRAINING.search(name)) or _HELD_OUT.search(name) or name == "imagesTs":
+            return bool(training) and not _HELD_OUT.search(name)
     return False
 
 
 class NearbyVolumes:
-    """The volumes that lie beside each case."""
+    """The volumes beside each case, to tell an absent sequence from a misnamed one."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         groups = [group for source in sources for group in source.groups]
@@ -313,27 +316,29 @@ class NearbyVolumes:
                 self._by_start[path.parent, stem[:end].casefold()].append(path)
 
     def that_may_be(self, group: CaseFiles, missing: Collection[str]) -> Path | None:
-        """In a folder of one case, any volume. In a folder of several, one whose name starts with the case's."""
+        """Return a volume that may be a `missing` sequence. In a shared folder, its name must start with the case's."""
         for start in ("", group.name.casefold()):
             for path in self._by_start.get((group.folder, start), ()):
                 role, rest = self._roles.get(path), path.name.casefold().removeprefix(group.name.casefold())
                 if start and (other := self._partial.get(path)) and _could_complete(other, group):
                     return path
                 if (role in missing and role in CHANNELS) or not (
-                    role or _NO_SEQUENCE.search(rest) or read_mask_header(path)
+                    role or _NOT_A_SEQUENCE.search(rest) or read_mask_header(path)
                 ):
                     return path
         return None
 
     def completed_by(self, group: CaseFiles) -> CaseFiles | None:
-        """The case that `CASE_post_t1.nii.gz`, say, may be a sequence of."""
+        """Return the case that `group` (`CASE_post_t1.nii.gz`, say) may be a sequence of."""
         starts = (group.name[: match.start()].casefold() for match in re.finditer(r"[-_. ]", group.name))
         others = (self._by_name[start] for start in starts if start in self._by_name)
         return next((other for other in others if other.folder == group.folder and _could_complete(group, other)), None)
 
 
 def _could_complete(part: CaseFiles, case: CaseFiles) -> bool:
-    """Whether `part` is named after `case`, not as a visit, and has no more sequences than `case` lacks."""
-    own, others = (len(each.files.keys() & set(CHANNELS)) for each in (part, case))
+    """Return whether `part` is named after `case`, not as a visit, and has no more sequences than `case` lacks."""
+    in_part, in_case = (len(group.files.keys() & set(CHANNELS)) for group in (part, case))
     is_visit = patient_named(part.name) is not None and not edition_of(part.name)
-    return part.name != case.name and not is_visit and own > 0 and others > 0 and own + others <= len(CHANNELS)
+    return (
+        part.name != case.name and not is_visit and in_part > 0 and in_case > 0 and in_part + in_case <= len(CHANNELS)
+    )

@@ -1,4 +1,4 @@
-"""Whether a scan is prepared as BraTS's are: skull-stripped, and with its sequences aligned."""
+"""Checks that a scan is prepared as BraTS's are: skull-stripped, and with its sequences co-registered."""
 
 import itertools
 import math
@@ -22,13 +22,13 @@ SIDES_WITH_SKULL = 4  # Of 6.
 WORKING_VOXEL_MM = 2
 MOVE_MM = 4
 FEWEST_POINTS, MOST_POINTS = 2000, 8000
-# By how much two sequences' edges must agree less once one is moved. Some of BraTS's own are 4 mm apart, and pass.
+# The fall in edge agreement required when one sequence is moved. Some BraTS sequences are 4 mm apart, and pass.
 LEAST_FALL, LEAST_FALL_IF_OUTLINES_DIFFER = 0.035, 0.08
 OUTLINES_DIFFER = 0.01  # The share of each that lies outside the other.
 
 
 def require_prepared(scan: Scan, *, allow: bool) -> tuple[str, ...]:
-    """Returns what is wrong with a scan, if that is allowed: `SKULL`, `MISALIGNED`, both or neither."""
+    """Refuse an unprepared scan or, with `allow`, return its faults: `SKULL`, `MISALIGNED`, both or neither."""
     causes = {SKULL: _why_skull(scan), MISALIGNED: _why_misaligned(scan)}
     if not allow and (cause := causes[SKULL] or causes[MISALIGNED]):
         remedy = (
@@ -64,7 +64,7 @@ def _sides_beyond(box: Sequence[slice], other: Sequence[slice], spacing: Sequenc
 
 
 def _depth_profiles(head: np.ndarray, spacing: Sequence[float]) -> Iterator[np.ndarray]:
-    """From each of the six sides: the median intensity by depth along the central rays, in standard deviations."""
+    """Yield, for each of the six sides, the median intensity by depth along central rays, in standard deviations."""
     sample = head[::3, ::3, ::3]
     deviation = sample[sample != 0].std(dtype=float) if sample.any() else 0
     for axis, direction in itertools.product(range(3), (1, -1)) if deviation else ():
@@ -77,7 +77,7 @@ def _depth_profiles(head: np.ndarray, spacing: Sequence[float]) -> Iterator[np.n
 
 
 def _shows_skull(profile: np.ndarray, *, bright_rim: bool) -> bool:
-    """Bone is a dark layer between two brighter ones. Except on T2, a stripped brain has no bright rim either."""
+    """Return whether there is bone (a dark layer between brighter ones) or, with `bright_rim` (not T2), scalp."""
     outside, inside = np.maximum.accumulate(profile), np.maximum.accumulate(profile[::-1])[::-1]
     rim = profile[: len(profile) // 4 + 1].max() - np.median(profile[len(profile) // 2 :])
     # If the brain alone was z-scored, the background is brighter than its cortex, and blurs into a rim of 0.
@@ -100,14 +100,14 @@ def _why_misaligned(scan: Scan) -> str | None:
 
 
 def _displacement(outline: np.ndarray, brain: np.ndarray) -> str | None:
-    """Outlines also differ where a sequence was cut off, but then no flip or shift makes them agree."""
+    """Return "shifted" or "flipped" if that explains why the outlines differ. Neither explains a cropped sequence."""
     differing = np.count_nonzero(outline != brain)
     if differing < 0.005 * np.count_nonzero(brain):
         return None
     shift = np.rint(np.subtract(_centre(brain), _centre(outline))).astype(int)
     trials = [("shifted", np.roll(outline, shift, (0, 1, 2))), *(("flipped", np.flip(outline, a)) for a in FLIPS)]
-    left, cause = min((np.count_nonzero(moved != brain), cause) for cause, moved in trials)
-    return cause if left < 0.25 * differing else None
+    remaining, cause = min((np.count_nonzero(moved != brain), cause) for cause, moved in trials)
+    return cause if remaining < 0.25 * differing else None
 
 
 def _centre(outline: np.ndarray) -> list[float]:
@@ -117,31 +117,31 @@ def _centre(outline: np.ndarray) -> list[float]:
 
 
 def _pair_with_unmatched_edges(volumes: list[Volume], outlines: list[np.ndarray]) -> tuple[Volume, Volume] | None:
-    """Aligned sequences have their edges in the same places, so moving one makes them agree less.
+    """Return two misaligned sequences, if any. Aligned ones share their edges, so moving one makes them agree less.
 
     Some pairs have little in common, such as T1ce and FLAIR. It is enough that aligned pairs link all the sequences.
     """
     shared = outlines[0].copy(order="K")
     for outline in outlines[1:]:
         shared &= outline
-    box, fine = bounding_box(shared.T)[::-1], np.array(volumes[0].spacing)
-    factors = np.maximum(np.rint(WORKING_VOXEL_MM / fine), 1).astype(int)
+    box, voxel_mm = bounding_box(shared.T)[::-1], np.array(volumes[0].spacing)
+    factors = np.maximum(np.rint(WORKING_VOXEL_MM / voxel_mm), 1).astype(int)
     inside = _eroded(_eroded(_block_sums(shared[box], factors) == factors.prod()))
     points = np.argwhere(inside)
     if len(points) < FEWEST_POINTS:
         return None if shared.any() else (volumes[1], volumes[0])
-    spacing, points = fine * factors, points[:: math.ceil(len(points) / MOST_POINTS)]
-    own, *moved = (np.ravel_multi_index(each.T, inside.shape, mode="clip") for each in _moves(points, spacing))
+    spacing, points = voxel_mm * factors, points[:: math.ceil(len(points) / MOST_POINTS)]
+    original, *moved = (np.ravel_multi_index(each.T, inside.shape, mode="clip") for each in _moves(points, spacing))
     edges = [_edges(_block_sums(volume.voxels[box], factors), inside, spacing) for volume in volumes]
 
     def aligned(one: int, other: int) -> bool:
-        fixed = edges[one].take(own, axis=1)
-        unmoved, *others = (_agreement(fixed, edges[other].take(each, axis=1)) for each in (own, *moved))
-        least = LEAST_FALL_IF_OUTLINES_DIFFER if _differ(outlines[one], outlines[other]) else LEAST_FALL
+        fixed = edges[one].take(original, axis=1)
+        unmoved, *others = (_agreement(fixed, edges[other].take(each, axis=1)) for each in (original, *moved))
+        least = LEAST_FALL_IF_OUTLINES_DIFFER if _outlines_differ(outlines[one], outlines[other]) else LEAST_FALL
         return unmoved - float(np.mean(others)) > least
 
     linked = [0]
-    for one in linked:  # It grows as it is read.
+    for one in linked:  # A breadth-first search: the list grows during the loop.
         linked += [other for other in range(len(volumes)) if other not in linked and aligned(one, other)]
     if not (rest := [index for index in range(len(volumes)) if index not in linked]):
         return None
@@ -149,8 +149,8 @@ def _pair_with_unmatched_edges(volumes: list[Volume], outlines: list[np.ndarray]
     return volumes[fewer[0]], volumes[more[0]]
 
 
-def _differ(one: np.ndarray, other: np.ndarray) -> bool:
-    """A sequence that was cut off lies wholly within the other."""
+def _outlines_differ(one: np.ndarray, other: np.ndarray) -> bool:
+    """Return whether each outline reaches beyond the other. A cropped sequence lies entirely within the other."""
     one, other = one[::2, ::2, ::2], other[::2, ::2, ::2]
     shared = np.count_nonzero(one & other)
     return bool(min(np.count_nonzero(one), np.count_nonzero(other)) > (1 + OUTLINES_DIFFER) * shared)
@@ -172,23 +172,23 @@ def _eroded(mask: np.ndarray) -> np.ndarray:
 
 
 def _moves(points: np.ndarray, spacing: np.ndarray) -> Iterator[np.ndarray]:
-    """The points, and then each shift along an axis and each turn about one that moves them by about `MOVE_MM`."""
+    """Yield the points, then each shift along an axis and rotation about one that moves them by about `MOVE_MM`."""
     yield points
     centred = (points - points.mean(axis=0)) * spacing
     for axis in (*np.eye(3), *-np.eye(3)):
-        turn = np.cross(axis, centred)
-        for move in (axis, turn / np.sqrt((turn**2).sum(axis=1).mean())):
+        rotation = np.cross(axis, centred)
+        for move in (axis, rotation / np.sqrt((rotation**2).sum(axis=1).mean())):
             yield np.rint(points + move * np.maximum(MOVE_MM / spacing, 1)).astype(int)
 
 
 def _edges(image: np.ndarray, inside: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """The normalised gradient field, flattened. Strong edges have a length near 1, whatever their contrast."""
+    """Return the normalised gradient field, flattened. Strong edges have a length near 1, whatever their contrast."""
     gradient = np.array(np.gradient(image / (np.abs(image).max() or 1), *spacing.tolist())) * inside
     squares = np.einsum("i...,i...", gradient, gradient)
     return (gradient / np.sqrt(squares + (squares.sum() / np.float32(inside.sum()) or 1))).reshape(3, -1)
 
 
 def _agreement(one: np.ndarray, other: np.ndarray) -> float:
-    """The mean squared cosine between two gradient fields, weighted by their strengths. Chance gives a third."""
+    """Return the mean squared cosine between two gradient fields, weighted by their strengths. Chance gives 1/3."""
     products, first, second = (np.einsum("ij,ij->j", *pair) for pair in ((one, other), (one, one), (other, other)))
     return float(products @ products / (first @ second or 1))

@@ -1,4 +1,4 @@
-"""BraTS downloads to an nnU-Net dataset."""
+"""Conversion of BraTS downloads to an nnU-Net dataset, and the check that a dataset still matches its sources."""
 
 import logging
 import re
@@ -96,22 +96,22 @@ def convert(
 
 
 def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode, options: ConversionOptions) -> None:
-    """Check and convert every case. `folder` appears only if all of them are sound, or the bad ones may be skipped."""
+    """Check and convert every case. `folder` appears only if all of them are valid, or the bad ones may be skipped."""
     found = find_labelled(sources, options).for_training()
     aliases = find_aliases(sources)
-    own_splits = _read_given_splits(options.splits, found) if isinstance(options.splits, Path) else []
+    given_splits = _read_given_splits(options.splits, found) if isinstance(options.splits, Path) else []
     index_of = partial(PatientIndex.of_cases, aliases=aliases, similar_names=options.similar_names)
     index_of({case.name: case for case in found.cases}, {})  # Any question about the names comes before the work.
     with atomic_folder(folder) as staged:
         converted, skipped = _convert_cases(found, staged, options)
         cases = {case.name: case for case in found.cases if case.name in converted}
         fingerprints = {name: done.fingerprint for name, done in converted.items()}
-        needed = {name for split in own_splits for side in split.values() for name in side}
+        needed = {name for split in given_splits for side in split.values() for name in side}
         _drop_copies(staged, copies := find_copies(cases, fingerprints, aliases, needed=needed))
         index = index_of(cases, fingerprints, settled=cases)
         patients = sorted([name for name in names if name not in copies] for names in index.patients)
         patient_of = {name: names[0] for names in patients for name in names}
-        test = _write_splits(staged, patients, patient_of, own_splits, options)
+        test = _write_splits(staged, patients, patient_of, given_splits, options)
         entries = {
             name: {
                 "edition": case.edition and case.edition.name,
@@ -135,7 +135,7 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
 def _convert_cases(
     found: FoundCases, dataset: Path, options: ConversionOptions
 ) -> tuple[dict[str, _Converted], dict[str, str]]:
-    """Returns the sound cases, and the cause of each other."""
+    """Convert the cases. Return the valid ones, and the problem of each of the others."""
     for folder in ("imagesTr", "labelsTr"):
         (dataset / folder).mkdir()
     if found.held_out:
@@ -148,11 +148,11 @@ def _convert_cases(
         _convert_case, dataset, with_asymmetry=spans_eras(found.cases), allow_unprepared=options.allow_unprepared
     )
     outcomes = try_cases(work, found.cases, title="Converting")
-    raise_if_any([str(outcome) for outcome in outcomes if isinstance(outcome, UnexpectedError)])  # No case is to blame.
+    raise_if_any([str(outcome) for outcome in outcomes if isinstance(outcome, UnexpectedError)])  # Not a case's fault.
     by_name = {case.name: outcome for case, outcome in zip(found.cases, outcomes, strict=True)}
     converted = {name: outcome for name, outcome in by_name.items() if isinstance(outcome, _Converted)}
     problems = dict(sorted((found.problems | {n: str(e) for n, e in by_name.items() if n not in converted}).items()))
-    contradicted = _contradicted(found.cases, outcomes)
+    contradicted = _scheme_is_contradicted(found.cases, outcomes)
     if problems and (not options.skip_bad or not converted or contradicted):
         advice = "" if options.skip_bad or contradicted else "--skip-bad leaves bad cases out."
         if any(isinstance(outcome, UnknownLabelError) for outcome in outcomes):
@@ -168,11 +168,11 @@ def _convert_cases(
     return converted, problems
 
 
-def _contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
-    """Skipping would then keep just the cases without enhancing tumour, under labels that are not theirs."""
+def _scheme_is_contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -> bool:
+    """Return whether many masks contradict a scheme. Skipping them would keep only mislabelled cases without ET."""
     schemes = [case.scheme and case.scheme.name for case in cases]
-    odd = Counter(scheme for scheme, o in zip(schemes, outcomes, strict=True) if isinstance(o, UnknownLabelError))
-    return any(count > 1 and count > schemes.count(scheme) / 4 for scheme, count in odd.items())
+    failures = Counter(scheme for scheme, o in zip(schemes, outcomes, strict=True) if isinstance(o, UnknownLabelError))
+    return any(count > 1 and count > schemes.count(scheme) / 4 for scheme, count in failures.items())
 
 
 def _convert_case(dataset: Path, case: Case, *, with_asymmetry: bool, allow_unprepared: bool) -> _Converted:
@@ -197,7 +197,7 @@ def _convert_case(dataset: Path, case: Case, *, with_asymmetry: bool, allow_unpr
 
 
 def _can_copy(volume: Volume, *, like: Nifti1Image) -> bool:
-    """nnU-Net rejects a case whose headers differ at all, even by rounding."""
+    """Return whether the file can be copied as it is. nnU-Net rejects a case whose headers differ even by rounding."""
     same_zooms = volume.header.get_zooms() == like.header.get_zooms()
     return volume.verbatim and same_zooms and np.array_equal(volume.header.get_best_affine(), like.affine)
 
@@ -212,8 +212,8 @@ def _write_dataset_json(
     labels: LabelMode,
 ) -> None:
     synthetic = any(done.synthetic for done in converted.values())
-    if absent := {case.name: lacked for case in cases if (lacked := converted[case.name].absent)}:
-        named = [f"{case} ({', '.join(lacked)})" for case, lacked in absent.items()]
+    if absent := {case.name: channels for case in cases if (channels := converted[case.name].absent)}:
+        named = [f"{case} ({', '.join(channels)})" for case, channels in absent.items()]
         log.warning("%d cases lack a sequence, which is written as zeros: %s.", len(absent), format_names(named))
     if unprepared := {case.name: causes for case in cases if (causes := converted[case.name].unprepared)}:
         named = [f"{case} ({', '.join(causes)})" for case, causes in unprepared.items()]
@@ -238,7 +238,7 @@ def _write_dataset_json(
 
 
 def _read_given_splits(file: Path, found: FoundCases) -> list[Split]:
-    """Spelt as the sources spell the cases."""
+    """Read the user's splits, with the case names spelt as in the sources."""
     known = {name.casefold(): name for name in (*(case.name for case in found.cases), *found.problems)}
     given = read_splits(file)
     named = {name for split in given for side in split.values() for name in side}
@@ -261,19 +261,19 @@ def _write_splits(
     dataset: Path,
     patients: Patients,
     patient_of: Mapping[str, str],
-    own: list[Split],
+    given: list[Split],
     options: ConversionOptions,
 ) -> list[str]:
-    """Writes the folds, and returns the cases that it has moved to the test set."""
+    """Write the folds, move the test cases to `imagesTs` and `labelsTs`, and return their names."""
     drawn = split_by_share(patients, PAPER_SHARES if options.splits == "paper" else {"test": options.test_fraction})
     sides = {side: sorted(name for names in group for name in names) for side, group in drawn.items()}
-    if own:
-        folds = [{side: [name for name in names if name in patient_of] for side, names in s.items()} for s in own]
+    if given:
+        folds = [{side: [name for name in names if name in patient_of] for side, names in s.items()} for s in given]
         if not all(names for fold in folds for names in fold.values()):
             raise MMSCAError(f"Without the bad cases, a fold of {options.splits} would have an empty side.")
         leaks = [f"{options.splits} leaks a patient. {leak}" for leak in describe_leaks(folds, patient_of.__getitem__)]
         if not options.allow_leaks:
-            raise_if_any(leaks, advice="That inflates the scores. Mend the file, or give --allow-leaks to keep it.")
+            raise_if_any(leaks, advice="That inflates the scores. Fix the file, or give --allow-leaks to keep it.")
         for leak in leaks:
             log.warning("%s", leak)
         if unused := patient_of.keys() - {name for fold in folds for names in fold.values() for name in names}:
@@ -292,7 +292,7 @@ def _write_splits(
 
 
 def _recorded_settings(options: ConversionOptions) -> JsonObject:
-    """Those that shape the dataset and are not at their defaults. A file of splits counts by its content."""
+    """Return the non-default options that affect the dataset. A splits file is recorded as a digest of its content."""
     settings = asdict(options) | dict.fromkeys(("skip_bad", "allow_unprepared", "allow_leaks", "similar_names"))
     if isinstance(options.splits, Path):
         settings["splits"] = format_1_digest(str(read_splits(options.splits)))
@@ -300,7 +300,7 @@ def _recorded_settings(options: ConversionOptions) -> JsonObject:
 
 
 def was_made_from(dataset: Path, sources: Sequence[Source], options: ConversionOptions) -> bool:
-    """Whether the dataset came from exactly these files, patients and settings, wherever the files lie now."""
+    """Return whether the dataset came from exactly these files, patients and settings, wherever the files are now."""
     recorded = {official_name(name): entry for name, entry in read_json(dataset / SOURCES_FILE).items()}
     conversion, found = read_conversion(dataset), find_labelled(sources, options, converted=True).for_training().cases
     left_out = conversion["skipped"].keys() | conversion["copies"].keys()

@@ -1,4 +1,4 @@
-"""What label values mean, in our datasets and in other people's."""
+"""The metadata of nnU-Net datasets, ours and other people's: labels, channels, patients and file paths."""
 
 import functools
 import re
@@ -12,8 +12,8 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.utils.files import JsonObject, read_json
 
 PATIENTS_KEY = "mmsca_patients"  # In a dataset.json: the patient of each case that shares one.
-ABSENT_KEY = "mmsca_absent"  # And the sequences that each incomplete case lacks.
-UNPREPARED_KEY = "mmsca_unprepared"  # And what --allow-unprepared let pass in each case.
+ABSENT_KEY = "mmsca_absent"  # In a dataset.json: the sequences that each incomplete case lacks.
+UNPREPARED_KEY = "mmsca_unprepared"  # In a dataset.json: the faults that --allow-unprepared accepted in each case.
 
 
 SOURCES_FILE = "sources.json"  # The edition, grade, patient and digest of each case.
@@ -41,7 +41,7 @@ def read_conversion(dataset: Path) -> JsonObject:
 
 
 def declare_labels(mode: LabelMode, *, cavity: bool = False) -> JsonObject:
-    """The label entries of a `dataset.json`. nnU-Net paints regions in this order, the smallest last."""
+    """Return the label entries of a `dataset.json`. nnU-Net writes regions in this order, the smallest last."""
     tissues = {name: int(tissue) for tissue, name in _TISSUE_NAMES.items()}
     extra = {"resection cavity": int(Tissue.CAVITY)} if cavity else {}
     if mode == "classes":
@@ -53,7 +53,7 @@ def declare_labels(mode: LabelMode, *, cavity: bool = False) -> JsonObject:
 
 
 def declared_values(labels: JsonObject) -> Regions:
-    """The `labels` of a `dataset.json` as whole numbers, in their order. nnU-Net also accepts them in quotes."""
+    """Return the `labels` of a `dataset.json` as integers, in their order. nnU-Net also accepts them in quotes."""
     if all(key.isdecimal() for key in labels):  # The Decathlon's form: {"1": "edema"}.
         labels = {name: value for value, name in labels.items()}
     return {
@@ -63,19 +63,21 @@ def declared_values(labels: JsonObject) -> Regions:
 
 
 def declared_regions(labels: JsonObject) -> Regions:
-    """The values of WT, TC, ET and any RC under the `labels` of a `dataset.json`. Other datasets keep their own."""
-    own = {name: values for name, values in declared_values(labels).items() if name not in ("background", "ignore")}
-    cavity = {"RC": values} if (values := _values_named(_CAVITY_PATTERN, own)) else {}
-    regions = {region: _values_named(pattern, own) for region, pattern in _REGION_PATTERNS.items()}
+    """Return the values of WT, TC, ET and any RC in a `dataset.json`'s `labels`. Other datasets keep their regions."""
+    foreground = {
+        name: values for name, values in declared_values(labels).items() if name not in ("background", "ignore")
+    }
+    cavity = {"RC": values} if (values := _values_named(_CAVITY_PATTERN, foreground)) else {}
+    regions = {region: _values_named(pattern, foreground) for region, pattern in _REGION_PATTERNS.items()}
     if all(regions.values()):
         return regions | cavity
-    tissues = {int(tissue): _values_named(pattern, own) for tissue, pattern in _TISSUE_PATTERNS.items()}
+    tissues = {int(tissue): _values_named(pattern, foreground) for tissue, pattern in _TISSUE_PATTERNS.items()}
     if all(tissues.values()):
         return {
             region: tuple(sorted({value for part in parts for value in tissues[part]}))
             for region, parts in REGIONS.items()
         } | cavity
-    return own
+    return foreground
 
 
 def tissue_named(name: str) -> Tissue | None:
@@ -92,33 +94,33 @@ def _is_named(pattern: str, name: str) -> bool:
 
 
 def dataset_folder(folder: Path, *, case: str = "") -> Path | None:
-    """Where the `dataset.json` of a folder of masks lies, if there is one. It may be the folder of one `case`."""
+    """Return the folder of the `dataset.json` for a folder of masks, if any. `folder` may be that of one `case`."""
     folder = folder.resolve()
     within = _WITHIN_DATASET.fullmatch(folder.name) or folder.name.casefold() == case.casefold()
     return nearest_dataset(folder, levels=2 if folder.name == "validation" else int(bool(within)))
 
 
 def nearest_dataset(folder: Path, *, levels: int = 2) -> Path | None:
-    """This folder or one above it, if it has a `dataset.json`."""
+    """Return the nearest folder with a `dataset.json`: this one, or one up to `levels` above it."""
     folders = [folder := folder.resolve(), *folder.parents][: 1 + levels]
     return next((each for each in folders if (each / "dataset.json").is_file()), None)
 
 
 def declared_channels(dataset: JsonObject) -> tuple[str, ...]:
-    """In order, and spelt as in CHANNELS where they are recognised."""
+    """Return the channel names in order, spelt as in `CHANNELS` where they are recognised."""
     names = dataset.get("channel_names") or dataset.get("modality") or {}
     return tuple(role_named(names[key].strip()) or names[key] for key in sorted(names, key=int))
 
 
 def described_patient(folder: Path, case: str) -> str | None:
-    """In a dataset that we converted."""
+    """Return the patient that the `dataset.json` records for a case, in a dataset that we converted."""
     with suppress(MMSCAError):  # Other tools write a dataset.json too.
         return _description(folder, levels=1)[1].get(case)
     return None
 
 
 def described_channels(folder: Path, case: str) -> tuple[str, ...] | None:
-    """From a `dataset.json` in the folder or beside it, or beside that of the cases. None unless their names differ."""
+    """Return the channels in a `dataset.json` in or beside the cases' folder. None if their names say nothing."""
     channels = _description(folder, levels=1 + (folder.name.casefold() == case.casefold()))[0]
     return channels if set(channels) & set(CHANNELS) or len(set(channels)) == len(channels) > 0 else None
 

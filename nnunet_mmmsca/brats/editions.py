@@ -1,4 +1,4 @@
-"""The BraTS editions: how each names its files and numbers its labels."""
+"""BraTS's channels, tissues and regions, and its editions: how each names its files and numbers its labels."""
 
 import itertools
 import re
@@ -23,7 +23,7 @@ SUBSETS = {
 
 
 class Tissue(IntEnum):
-    """The values in a converted dataset. As in nnU-Net's own converters, BraTS's 1 and 2 change places."""
+    """The label values in a converted dataset. As in nnU-Net's own converters, BraTS's 1 and 2 are swapped."""
 
     BACKGROUND = 0
     OEDEMA = 1
@@ -60,7 +60,7 @@ class Edition:
     labels: Mapping[int, Tissue]
     lesions: LesionRule = LesionRule()
     rest: str = ".*"  # What follows the prefix in a case's name.
-    removable_mm3: float = 250  # By post-processing. The winners of 2023 removed no larger piece.
+    removable_mm3: float = 250  # By post-processing. The 2023 winners removed no larger connected component.
 
     @property
     def values(self) -> list[int]:
@@ -94,12 +94,12 @@ EDITIONS = (
 
 
 def edition_of(case: str) -> Edition | None:
-    """Of two editions with one prefix, the later has the narrower names."""
+    """Return the edition that a case's name belongs to. Of two with one prefix, the later has the stricter pattern."""
     return next((e for e in reversed(EDITIONS) if re.fullmatch(e.prefix + e.rest, case, re.IGNORECASE)), None)
 
 
 def edition_named(name: str) -> Edition | None:
-    """By its whole name, its year or its task: `2023-MEN`, `2021`, `men`. A year alone means glioma."""
+    """Return the edition with this full name, year or task: `2023-MEN`, `2021`, `men`. A year alone means glioma."""
     return next((e for e in EDITIONS if str(name).upper() in (e.name.upper(), *e.name.split("-"))), None)
 
 
@@ -110,7 +110,7 @@ def require_edition(name: str) -> Edition:
 
 
 def official_name(case: str) -> str:
-    """Restores the capitals of a BraTS name that was copied in another letter case."""
+    """Restore the capitals of a BraTS name that was copied in another letter case."""
     edition = edition_of(case)
     if edition is None or case.startswith(edition.prefix):
         return case

@@ -1,4 +1,4 @@
-"""The one resolver of what the values in a mask mean, for training and for scoring.
+"""Finding masks, and resolving what their label values mean, for both training and scoring.
 
 The evidence is a flag, the header of a mask from `mmsca predict`, the mask's name, and a `dataset.json`.
 """
@@ -32,7 +32,7 @@ from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.utils.files import read_json
 
 SAMPLED_MASKS = 8
-_OF_REFERENCES = ("labelsTr", "labelsTs", "gt_segmentations")
+_REFERENCE_FOLDERS = ("labelsTr", "labelsTs", "gt_segmentations")
 _UNTIL_2021 = EDITIONS[0].labels
 
 
@@ -41,13 +41,13 @@ class LabelConflictError(MMSCAError):
 
 
 class LabelResolver:
-    """For the groups of one source. No case is judged by its own values: low-grade cases lack the enhancing label.
+    """Resolves the label schemes of one source. No case decides its own: low-grade cases lack the enhancing label.
 
     Args:
         given: The scheme that a flag states.
         flag: What to call that flag in a message.
         predicted: Whether the masks are known to be a model's.
-        any_name: Whether a label 4 shows BraTS's labels also under names that are not BraTS's.
+        any_name: Whether a label 4 implies BraTS's labels even if the cases do not have BraTS names.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class LabelResolver:
         return POST_TREATMENT if named is GLIOMA and self._is_post_treatment else named
 
     def scheme(self, group: CaseFiles) -> LabelScheme | None:
-        """None if nothing tells. A flag chooses between pieces that disagree, but cannot overrule them all."""
+        """Return the case's scheme, or None without evidence. A flag settles a conflict, but cannot overrule all."""
         mask, (written, evidence) = group.masks[0], self._gather(group)
         if written:
             header, others = LabelScheme.of_edition(written.edition), (*evidence.values(), self.given)
@@ -94,18 +94,18 @@ class LabelResolver:
         return next((other for other in rest if other.labels.items() > first.labels.items()), first)
 
     def _gather(self, group: CaseFiles) -> tuple[MaskHeader | None, dict[str, LabelScheme]]:
-        """The header's written, and the other evidence by what a message calls it."""
+        """Return the header that `mmsca predict` wrote, if any, and the other evidence by its name in messages."""
         if (mask := group.masks[0]) not in self._evidence:
             evidence, edition = {}, self.edition(group)
             if (folder := dataset_folder(mask.parent, case=group.name)) and (
-                declared := self._declared(folder / "dataset.json", mask.parent.name in _OF_REFERENCES)
+                declared := self._declared(folder / "dataset.json", mask.parent.name in _REFERENCE_FOLDERS)
             ):
                 evidence[str(folder / "dataset.json")] = declared
             if edition is DECATHLON and not evidence and mask.parent.name == "labelsTr":
                 evidence["its name"] = LabelScheme.of_edition(DECATHLON)
             elif edition and edition.suffixes and MASK in group.files:  # CASE.nii.gz may have been renumbered.
                 evidence["its name"] = LabelScheme.of_edition(edition)
-                # One that lies further off is not enough to go by, but is enough to doubt the name.
+                # A dataset.json further up cannot decide the scheme, but it can contradict the name.
                 if not folder and (further := nearest_dataset(mask.parent)):
                     declared = self._declared(further / "dataset.json", False)
                     if declared and declared.is_brats and declared.contradicts(evidence["its name"]):
@@ -114,7 +114,7 @@ class LabelResolver:
         return self._evidence[mask]
 
     def _read_declared(self, file: Path, of_references: bool) -> LabelScheme | None:
-        """Other tools write a `dataset.json` too. nnU-Net puts the plans beside the one of its predictions."""
+        """Return the scheme in a `dataset.json`, or None for another tool's. One beside plans is of predictions."""
         if not isinstance(content := read_json(file), dict) or "labels" not in content:
             return None
         predicted = not of_references and (self._predicted or file.with_name("plans.json").exists())
@@ -129,7 +129,7 @@ class LabelResolver:
 
     @functools.cached_property
     def _by_label_4(self) -> LabelScheme | None:
-        """The first mask with enhancing tumour decides, and any later one that contradicts it is an error.
+        """The scheme that label 4 implies. The first mask with enhancing tumour decides; later ones must agree.
 
         Tasks since 2023, such as the paediatric one, also have a label 4, and are named `BraTS-…`.
         """
@@ -157,7 +157,7 @@ def _is_unedited(mask: Path, written: MaskHeader) -> bool:
 
 def _values_in(groups: Iterable[CaseFiles]) -> Iterable[set[float]]:
     for group in groups:
-        with suppress(MMSCAError):  # It is reported with its case.
+        with suppress(MMSCAError):  # An unreadable mask is reported later, with its case.
             yield Volume.read(group.masks[0]).label_values()
 
 
@@ -165,7 +165,7 @@ def _values_in(groups: Iterable[CaseFiles]) -> Iterable[set[float]]:
 class Mask:
     path: Path
     scheme: LabelScheme
-    edition: Edition | None = None  # If it is known to be another than the case's name suggests.
+    edition: Edition | None = None  # Set if it is known to differ from what the case's name suggests.
 
     def beside(self, suffix: str) -> Path:
         """Return the path of a file with the mask's name and another suffix."""
@@ -173,11 +173,11 @@ class Mask:
 
 
 def find_masks(source: Source, *, labels: str | None = None, flag: str, predicted: bool = False) -> dict[str, Mask]:
-    """By case: the masks of a download, and `CASE.nii.gz` in the source itself. `flag` names what gives `labels`."""
+    """Return each case's mask: a download's, or `CASE.nii.gz` in the source itself. `flag` is what gives `labels`."""
     groups = _with_masks(source, predicted=predicted)
     if not groups:
         raise MMSCAError(f"{source.given} holds no mask named like CASE.nii.gz or CASE_seg.nii.gz.")
-    paths, edition = _one_each(groups), edition_named(labels) if labels else None
+    paths, edition = _one_mask_per_case(groups), edition_named(labels) if labels else None
     given = parse_scheme(labels, predicted=predicted) if labels else None
     resolver, masks = LabelResolver(groups, given=given, flag=flag, predicted=predicted, any_name=True), {}
     for group in groups:
@@ -186,13 +186,13 @@ def find_masks(source: Source, *, labels: str | None = None, flag: str, predicte
                 f"Cannot tell what the labels in {paths[group.name].parent} mean: there is no dataset.json, and BraTS "
                 f"(1 necrosis, 2 oedema) and nnU-Net use 1 and 2 the other way round. Say which with {flag}."
             )
-        own_rule = edition if edition and edition.lesions != LesionRule() else None
-        masks[group.name] = Mask(paths[group.name], scheme, own_rule)
+        lesion_edition = edition if edition and edition.lesions != LesionRule() else None
+        masks[group.name] = Mask(paths[group.name], scheme, lesion_edition)
     return dict(sorted(masks.items()))
 
 
 def _with_masks(source: Source, *, predicted: bool) -> list[CaseFiles]:
-    """Beside a download's own mask, `CASE.nii.gz` is an old prediction. Among references it is passed over."""
+    """Return the cases with a mask. Beside a download's mask, `CASE.nii.gz` is a prediction, never a reference."""
     groups = merge_cases(source.groups)
     masked = {key: group for key, group in groups.items() if group.masks}
     loose = {path: stem for path in source.files if source.path in (path, path.parent) and (stem := _bare_stem(path))}
@@ -218,7 +218,7 @@ def _bare_stem(path: Path) -> str | None:
     return None if named and named.role in (*CHANNELS, MASK, BARE_MASK) else image_stem(path.name)
 
 
-def _one_each(groups: list[CaseFiles]) -> dict[str, Path]:
+def _one_mask_per_case(groups: list[CaseFiles]) -> dict[str, Path]:
     paths, problems = {}, []
     for group in groups:
         try:

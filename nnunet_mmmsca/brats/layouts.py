@@ -1,4 +1,4 @@
-"""Sorting the files below a source into cases, however they are laid out."""
+"""Grouping the files below a source into cases, whatever the folder layout."""
 
 import filecmp
 import os
@@ -33,13 +33,13 @@ _CASE_FOLDER = re.compile(r"BraTS(1[789]_\w+_\d+|20_[a-z]+_\d{3}|2021_\d{5}|-[a-
 
 @dataclass
 class CaseFiles:
-    """The candidates for each role in one case."""
+    """The candidate files for each role (a sequence or the mask) in one case."""
 
     name: str
     folder: Path
     files: dict[str, list[Path]] = field(default_factory=dict)
     patient: str | None = None
-    patient_above: str | None = None  # In a table: the last that was named, if this row's cell is blank or holds it.
+    patient_above: str | None = None  # In a table: the last patient named at or above this row.
     problem: str | None = None  # Why a folder that looks like a case gives no file.
 
     def add(self, role: str, path: Path) -> None:
@@ -64,11 +64,11 @@ class CaseFiles:
         return STACK in self.files or self.files.keys() >= set(CHANNELS) or self.files.keys() >= set("0123")
 
     def only(self, role: str) -> Path:
-        """A whole case may lie in several folders, if the copies are identical."""
+        """Return the one file for a role. A complete copy of the case in another folder is allowed, if identical."""
         first, *others = self.files[role]
-        doubled = len(self.files) > 1 and all(len(paths) == len(self.files[role]) for paths in self.files.values())
+        is_copied = len(self.files) > 1 and all(len(paths) == len(self.files[role]) for paths in self.files.values())
         for other in others:
-            if not (doubled and other.parent != first.parent and _same_content(first, other)):
+            if not (is_copied and other.parent != first.parent and _same_content(first, other)):
                 raise MMSCAError(f"{self.name} has more than one {role.lower()} file: {first} and {other}.")
         return first
 
@@ -80,7 +80,7 @@ class Listing:
 
 
 def list_below(source: Path, *, ignore: Iterable[Path] = ()) -> Listing:
-    """Follows links to folders, each once. A folder that cannot be read is an error, not a case fewer."""
+    """List all files and folders, following each folder link once. An unreadable folder is an error, never skipped."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -100,26 +100,28 @@ def list_below(source: Path, *, ignore: Iterable[Path] = ()) -> Listing:
 
 
 def group_files(listing: Listing, source: Path) -> list[CaseFiles]:
-    """Strays are left out. A folder that is named like a case and holds none is a group without files."""
+    """Group the files into cases, without stray files. A case's folder with no usable file gives an empty group."""
     top = source.parent if source.is_file() else source
     named = [each for path in listing.files if (each := classify_file(path, top)) and not _is_prediction(each)]
-    named = _told_apart(_without_copies(_with_bids_joined(named)), top)
+    named = _disambiguated(_without_copies(_with_bids_joined(named)), top)
     groups = merge_cases(
         CaseFiles(official_name(n.case), n.folder, {n.role: [n.path]}) for n in _adopt_odd_masks(named)
     )
     complete = {key: group for key, group in groups.items() if group.is_complete}
     kept = [group for group in groups.values() if not _is_stray(group, complete)]
     used = {folder for each in named for folder in each.path.parents}
-    homes = [group.folder for group in complete.values() if group.folder.name.casefold() == group.name.casefold()]
-    peers = {home.parent for home in homes if not edition_of(home.name)}
-    shapes = {_shape(folder) for group in complete.values() for folder in _named_folders(group)}
+    case_folders = [
+        group.folder for group in complete.values() if group.folder.name.casefold() == group.name.casefold()
+    ]
+    case_parents = {folder.parent for folder in case_folders if not edition_of(folder.name)}
+    patterns = {_folder_pattern(folder) for group in complete.values() for folder in _named_folders(group)}
     empty = [
         CaseFiles(official_name(folder.name), folder, problem=_why_no_case(folder))
         for folder in listing.folders
         if folder not in used
         if _CASE_FOLDER.fullmatch(folder.name)
-        or (_shape(folder) in shapes and _may_hold_scans(folder))
-        or _is_peer(folder, peers, groups)
+        or (_folder_pattern(folder) in patterns and _may_hold_scans(folder))
+        or _is_sibling_case(folder, case_parents, groups)
     ]
     broken = [
         CaseFiles(official_name(link.name), link, problem=f"{link} is a link to {link.readlink()}, which is not there.")
@@ -133,18 +135,20 @@ def group_files(listing: Listing, source: Path) -> list[CaseFiles]:
 
 
 def unused_scans(files: Iterable[Path], groups: Sequence[CaseFiles]) -> list[Path]:
-    """The scans that belong to no case, by their name or their folder. Of DICOM slices, only the folder."""
+    """Return the scans that belong to no case by their name or their folder. For DICOM slices, return the folder."""
     used = {path for group in groups for paths in group.files.values() for path in paths}
     cases = {group.name.casefold() for group in groups}
-    homes = {home for g in groups if (home := without_wrappers(g.folder)).name.casefold() in g.name.casefold()}
-    found = [
+    case_folders = {
+        folder for g in groups if (folder := without_wrappers(g.folder)).name.casefold() in g.name.casefold()
+    }
+    unused = [
         path
         for path in files
         if path not in used and (image_stem(path.name) or is_unread_image(path.name))
-        if without_wrappers(path.parent) not in homes and not read_mask_header(path)
-        if cases.isdisjoint(_starts(path.name)) or is_unread_image(path.name)
+        if without_wrappers(path.parent) not in case_folders and not read_mask_header(path)
+        if cases.isdisjoint(_prefixes(path.name)) or is_unread_image(path.name)
     ]
-    return list(dict.fromkeys(path if image_stem(path.name) else path.parent for path in found))
+    return list(dict.fromkeys(path if image_stem(path.name) else path.parent for path in unused))
 
 
 def format_advice(files: Iterable[Path]) -> str:
@@ -156,7 +160,7 @@ def format_advice(files: Iterable[Path]) -> str:
 
 
 def _may_hold_scans(folder: Path) -> bool:
-    """DICOM files often have no suffix."""
+    """Return whether a folder is empty or has a file that may be a scan. DICOM files often have no suffix."""
     files = [path for path in folder.rglob("[!.]*") if not path.is_dir()]
     return not files or any(image_stem(f.name) or is_unread_image(f.name) or not f.suffix[1:].isalpha() for f in files)
 
@@ -166,21 +170,21 @@ def _why_no_case(folder: Path) -> str:
 
 
 def _named_folders(group: CaseFiles) -> list[Path]:
-    """Those above its files that a numbered case is named after: its own, and any of its patient."""
+    """Return the folders that a numbered case is named after: its own, and any of its patient."""
     names, folders = {group.name.casefold(), patient_of(group.name).casefold()}, [group.folder, *group.folder.parents]
     return [folder for folder in folders[:3] if re.search(r"\d", folder.name) and folder.name.casefold() in names]
 
 
-def _shape(folder: Path) -> tuple[Path, str]:
+def _folder_pattern(folder: Path) -> tuple[Path, str]:
     return folder.parent, re.sub(r"\d+", "0", folder.name.casefold())
 
 
-def _starts(name: str) -> set[str]:
+def _prefixes(name: str) -> set[str]:
     return {name[: match.start()].casefold() for match in re.finditer(r"[-_. ]", name)}
 
 
 def _with_bids_joined(named: list[NamedFile]) -> list[NamedFile]:
-    """A name that has all four sequences is a case as it is. And a plain `sub-01_T1w` stands for its derivatives."""
+    """Apply `as_bids`, unless a name has all four sequences. A plain `sub-01_T1w` is preferred to its derivatives."""
     roles = defaultdict(set)
     for each in named:
         roles[each.case].add(each.role)
@@ -189,7 +193,7 @@ def _with_bids_joined(named: list[NamedFile]) -> list[NamedFile]:
 
 
 def _without_copies(named: list[NamedFile]) -> list[NamedFile]:
-    """A NIfTI file stands for its copies in other formats, and one in a case's folder for those below it."""
+    """Drop copies, preferring NIfTI to other formats, and a file in the case's folder to those in its subfolders."""
     ranks = [(".nii" not in each.path.name.lower(), len(each.path.parts) if each.after_folder else 0) for each in named]
     best: dict[tuple[Path, str, str], tuple[bool, int]] = {}
     for each, rank in zip(named, ranks, strict=True):
@@ -198,11 +202,11 @@ def _without_copies(named: list[NamedFile]) -> list[NamedFile]:
     return [each for each, rank in zip(named, ranks, strict=True) if rank == best[each.folder, each.case, each.role]]
 
 
-def _told_apart(named: list[NamedFile], top: Path) -> list[NamedFile]:
-    """Where folders of one name hold different scans, as `P1/first` and `P2/first` do, their parents join the names."""
+def _disambiguated(named: list[NamedFile], top: Path) -> list[NamedFile]:
+    """Add the parents' names where folders of one name hold different scans, as `P1/first` and `P2/first` do."""
     named, level = _by_folder_if_nameless(named), 0
     by_folder = {index for index, each in enumerate(named) if each.after_folder and not edition_of(each.case)}
-    while _clash(named[index] for index in by_folder):
+    while _names_clash(named[index] for index in by_folder):
         by_folder = {index for index in by_folder if named[index].folder.is_relative_to(top)}
         by_folder = {index for index in by_folder if len(named[index].folder.relative_to(top).parts) > level + 1}
         parents = {index: named[index].folder.parents[level].name for index in by_folder}
@@ -217,16 +221,16 @@ def _told_apart(named: list[NamedFile], top: Path) -> list[NamedFile]:
 
 
 def _by_folder_if_nameless(named: list[NamedFile]) -> list[NamedFile]:
-    """`P1/brain_t1.nii.gz` beside `P2/brain_t1.nii.gz` is of `P1`."""
+    """Name cases after their folders if all files share a name, as `P1/brain_t1.nii.gz` and `P2/brain_t1.nii.gz` do."""
     suffixed = [each for each in named if not each.after_folder and each.role in (*CHANNELS, MASK)]
     names = {each.case for each in suffixed}
-    if len(names) != 1 or re.search(r"\d", min(names)) or not _clash(suffixed):
+    if len(names) != 1 or re.search(r"\d", min(names)) or not _names_clash(suffixed):
         return list(named)
     nameless = set(suffixed)
     return [named_after_folder(each.role, each.path, each.folder) if each in nameless else each for each in named]
 
 
-def _clash(named: Iterable[NamedFile]) -> bool:
+def _names_clash(named: Iterable[NamedFile]) -> bool:
     first: dict[tuple[str, str], NamedFile] = {}
     pairs = ((each, first.setdefault((each.case.casefold(), each.role), each)) for each in named)
     return any(one.folder != other.folder and not _same_content(one.path, other.path) for one, other in pairs)
@@ -237,7 +241,7 @@ def _same_content(one: Path, other: Path) -> bool:
 
 
 def merge_cases(groups: Iterable[CaseFiles]) -> dict[str, CaseFiles]:
-    """By name, in any letter case."""
+    """Merge the groups that have the same name in any letter case, and return them by casefolded name."""
     merged: dict[str, CaseFiles] = {}
     for group in groups:
         into = merged.setdefault(group.name.casefold(), replace(group, files={}))
@@ -249,8 +253,8 @@ def merge_cases(groups: Iterable[CaseFiles]) -> dict[str, CaseFiles]:
 
 
 def extends_a_case(name: str, cases: Container[str]) -> bool:
-    """As `BraTS2021_00000_pred` does. `cases` are casefolded."""
-    return any(stem in cases for stem in _starts(name) if edition_of(stem))
+    """Return whether `name` is a case's plus a suffix, like `BraTS2021_00000_pred`. `cases` are casefolded."""
+    return any(stem in cases for stem in _prefixes(name) if edition_of(stem))
 
 
 def _adopt_odd_masks(named: list[NamedFile]) -> Iterator[NamedFile]:
@@ -268,12 +272,12 @@ def _adopt_odd_masks(named: list[NamedFile]) -> Iterator[NamedFile]:
 
 
 def _is_prediction(named: NamedFile) -> bool:
-    """Our own output in a folder called `masks`, say. In `labelsTr` someone has chosen to train on it."""
+    """Return whether a mask is our own output, say in `masks/`. One in `labelsTr` was put there to be trained on."""
     return named.role == BARE_MASK and named.folder.name != "labelsTr" and read_mask_header(named.path) is not None
 
 
-def _is_peer(folder: Path, parents: Container[Path], cases: Container[str]) -> bool:
-    """Whether a folder beside those of patients is one too: empty, or with scans that are named after no case."""
+def _is_sibling_case(folder: Path, parents: Container[Path], cases: Container[str]) -> bool:
+    """Return whether a folder beside patients' folders is one too: empty, or with scans named after no case."""
     if folder.parent not in parents:
         return False
     names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
@@ -282,7 +286,7 @@ def _is_peer(folder: Path, parents: Container[Path], cases: Container[str]) -> b
 
 
 def _is_stray(group: CaseFiles, complete: dict[str, CaseFiles]) -> bool:
-    """Such as `CASE_n4_t1.nii.gz`, or `old_seg.nii.gz` in a case's folder."""
+    """Return whether a group is just an extra file, such as `CASE_n4_t1.nii.gz`, or `old_seg.nii.gz` beside a case."""
     if group.is_complete:
         stems = [group.name[: match.start()] for match in re.finditer(r"[-_. ](?=[a-z])", group.name, re.IGNORECASE)]
         return any(_CASE_FOLDER.fullmatch(stem) and stem.casefold() in complete for stem in stems)

@@ -1,4 +1,4 @@
-"""What `mmsca predict` notes in the header of a mask, where it cannot be parted from the voxels."""
+"""The provenance that `mmsca predict` records in a mask's NIfTI header, where it stays with the voxels."""
 
 import re
 import zlib
@@ -20,12 +20,12 @@ _FIELDS = ("descrip", "aux_file", "intent_name")
 
 @dataclass(frozen=True)
 class MaskHeader:
-    edition: Edition  # Whose labels the mask has.
-    scans: str  # A digest of the files that were segmented,
-    settings: str  # and one of the weights and the settings.
-    checksum: str  # Of the voxels as they were written.
-    absent: tuple[str, ...] = ()  # The sequences that the model did without.
-    unprepared: tuple[str, ...] = ()  # What --allow-unprepared let pass.
+    edition: Edition  # The edition whose label values the mask uses.
+    scans: str  # A digest of the files that were segmented.
+    settings: str  # A digest of the weights and the settings.
+    checksum: str  # A checksum of the voxels as they were written.
+    absent: tuple[str, ...] = ()  # The sequences that were missing from the model's input.
+    unprepared: tuple[str, ...] = ()  # The faults that --allow-unprepared accepted.
 
     @property
     def origin(self) -> tuple[str, str]:
@@ -38,7 +38,7 @@ class MaskHeader:
 
 
 def voxel_checksum(voxels: np.ndarray) -> str:
-    """Of a mask's values, also if an editor has saved them in another type."""
+    """Return the checksum of a mask's values. It is unchanged if an editor saves them in another data type."""
     with np.errstate(invalid="ignore"):
         values = labels if np.array_equal(labels := voxels.astype(np.uint8, copy=False), voxels) else voxels
     return f"{zlib.crc32(values.tobytes(order='F')):08x}"

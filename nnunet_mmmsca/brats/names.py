@@ -1,4 +1,4 @@
-"""What a file's name and its folder say about it."""
+"""Parsing file and folder names into a case, a patient and a role (a sequence or the mask)."""
 
 import re
 from dataclasses import dataclass, replace
@@ -54,17 +54,17 @@ class NamedFile:
     case: str
     role: str
     path: Path
-    folder: Path  # The one that holds its case.
-    after_folder: bool = False  # Whether its case has the name of that folder, for want of one of its own.
+    folder: Path  # The folder that holds its case.
+    after_folder: bool = False  # Whether the case is named after that folder, because the file names no case.
 
 
 def image_stem(name: str) -> str | None:
-    """For a NIfTI, NRRD or MetaImage file."""
+    """Return the name of a NIfTI, NRRD or MetaImage file without its extension, or None for any other file."""
     return match[1] if (match := _IMAGE.fullmatch(name)) else None
 
 
 def is_unread_image(name: str) -> bool:
-    """Whether it is a scan in a format that we do not read, such as DICOM."""
+    """Return whether the file is a scan in a format that we do not read, such as DICOM."""
     return bool(_UNREAD_IMAGE.fullmatch(name))
 
 
@@ -73,7 +73,7 @@ def is_visit(word: str) -> bool:
 
 
 def patient_named(case: str) -> str | None:
-    """If the name shows it, as `P1_visit2` does. From 2017 to 2019 only the prefix of BraTS's names changed."""
+    """Return the patient if the name shows it, as `P1_visit2` does. BraTS 2017 to 2019 differ only in their prefix."""
     if match := next(filter(None, (pattern.fullmatch(case) for pattern in _PATIENTS)), None):
         return match[1]
     return re.sub(r"^BraTS1[789]_", "BraTS_", case, flags=re.IGNORECASE) if edition_of(case) else None
@@ -92,17 +92,17 @@ def is_case_name(name: str) -> bool:
 
 
 def role_named(word: str) -> str | None:
-    """For a suffix, a bare file name or a channel in a `dataset.json`."""
+    """Return the role that a suffix, a bare file name or a channel in a `dataset.json` names, if any."""
     return next((role for role, spelling in _SPELLINGS.items() if re.fullmatch(spelling, word, re.IGNORECASE)), None)
 
 
 def role_of_collection(word: str) -> str | None:
-    """For a folder or a column. As a file's name, `mask` is more often a brain mask."""
+    """Return the role that a folder or a column names. `mask` counts only here: such a file is often a brain mask."""
     return MASK if re.fullmatch(r"(seg|segmentation|mask|label)s?", word, re.IGNORECASE) else role_named(word)
 
 
 def classify_file(path: Path, source: Path) -> NamedFile | None:
-    """None for a file that is no part of a case. Both paths are absolute."""
+    """Return a file's case and role, or None if it is not part of a case. Both paths are absolute."""
     if (stem := image_stem(path.name)) is None:
         return None
     folder = path.parent
@@ -115,8 +115,8 @@ def classify_file(path: Path, source: Path) -> NamedFile | None:
     if match := _SUFFIXED.fullmatch(stem):
         case, role = match[1], str(role_named(match[2]))
         if is_visit(case):
-            home = without_wrappers(folder)
-            case = f"{(home.parent if home.name == case else home).name}_{case}"
+            case_folder = without_wrappers(folder)
+            case = f"{(case_folder.parent if case_folder.name == case else case_folder).name}_{case}"
         return NamedFile(case, role, path, folder)
     if stem.lower().endswith("_segm"):
         return NamedFile(stem, ODD_MASK, path, folder)
@@ -130,7 +130,7 @@ def classify_file(path: Path, source: Path) -> NamedFile | None:
 
 
 def as_bids(named: NamedFile) -> NamedFile:
-    """Entities other than `sub` and `ses` describe a sequence, not its case: `sub-01_ce-gad_T1w` is a T1ce."""
+    """Drop the BIDS entities but `sub` and `ses`. They describe the sequence: `sub-01_ce-gad_T1w` is a T1ce."""
     if not (bids := _BIDS.fullmatch(named.case)):
         return named
     return replace(
@@ -145,7 +145,7 @@ def without_wrappers(folder: Path) -> Path:
 
 
 def named_after_folder(role: str, path: Path, folder: Path) -> NamedFile:
-    """`EGD-0001/1_T1/NIFTI/T1.nii.gz` is of `EGD-0001`, and `P1/week-0/T1.nii.gz` of `P1_week-0`."""
+    """Name the case by folder: `EGD-0001` for `EGD-0001/1_T1/NIFTI/T1.nii.gz`, `P1_week-0` for `P1/week-0/T1.nii`."""
     folder = without_wrappers(folder)
     if role_of_collection(_SERIES_NUMBER.sub("", folder.name)) == role:
         folder = without_wrappers(folder.parent)
@@ -154,5 +154,5 @@ def named_after_folder(role: str, path: Path, folder: Path) -> NamedFile:
 
 
 def grade_of(mask: Path) -> str | None:
-    """Up to 2019 the cases lie in a folder for each grade."""
+    """Return "HGG" or "LGG" if the mask lies below such a folder, as the cases do up to BraTS 2019."""
     return next((f.name.upper() for f in mask.absolute().parents[:4] if f.name.upper() in ("HGG", "LGG")), None)

@@ -1,4 +1,4 @@
-"""What a conversion is asked to do."""
+"""The options of a conversion."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ SimilarNames = Literal["same-patient", "different-patients"]
 
 @dataclass(frozen=True, kw_only=True)
 class ConversionOptions:
-    """`editions` and `label_maps` hold one entry for all sources or one for each, with `auto` where none is needed."""
+    """How to convert. `editions` and `label_maps` hold one entry, or one per source with `auto` where not needed."""
 
     editions: Sequence[str] = ()
     label_maps: Sequence[str] = ()
@@ -23,9 +23,9 @@ class ConversionOptions:
     allow_missing: bool = False  # An absent sequence is written as zeros.
     splits: Path | Literal["paper"] | None = None
     test_fraction: float = 0
-    allow_unprepared: bool = False  # Scans that have their skull, or whose sequences are not aligned.
-    allow_leaks: bool = False  # A patient on both sides of a fold of `splits`.
-    similar_names: SimilarNames | None = None  # Whose scans they are where names only suggest one patient.
+    allow_unprepared: bool = False  # Accept scans that are not skull-stripped or not co-registered.
+    allow_leaks: bool = False  # Accept a patient on both sides of a fold of `splits`.
+    similar_names: SimilarNames | None = None  # How to treat cases whose names only suggest one patient.
 
     def __post_init__(self) -> None:
         if not 0 <= self.test_fraction < 1:

@@ -1,4 +1,4 @@
-"""Which cases are one scan, and which are of one patient."""
+"""Finding duplicate scans and the cases of one patient, so that no patient is both trained on and scored."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from nnunet_mmmsca.errors import MMSCAError, format_names, raise_if_any
 from nnunet_mmmsca.utils.files import JsonObject, read_whole_json
 from nnunet_mmmsca.utils.parallel import map_cases
 
-MOST_SIMILAR_NAMES = 4  # More cases with one start, such as HGG_001 to HGG_210, are a cohort.
+MOST_SIMILAR_NAMES = 4  # More cases with one prefix, such as HGG_001 to HGG_210, are a cohort.
 
 
 BLOCKS = 16  # Along each axis of the brain's bounding box.
-SAME_SCAN_CORRELATION = 0.9  # A correlation.
+SAME_SCAN_CORRELATION = 0.9  # Between two asymmetry maps.
 _ERAS = dict.fromkeys(("2017", "2018", "2019", "2020", "Decathlon"), "early") | dict.fromkeys(
     ("2021", "2023-GLI"), "late"
 )
@@ -42,10 +42,10 @@ class ScanFingerprint:
 
 
 class PatientIndex:
-    """The patient of each case, for conversion, test sets, training and reports. It is named after its first case."""
+    """The patient of each case, named after its first case. Used for conversion, test sets, training and reports."""
 
     def __init__(self, traits: Mapping[str, Iterable[Hashable]]) -> None:
-        """Cases that share a trait are of one patient."""
+        """Group the cases that share any trait into one patient."""
         self.patients: Patients = connected_groups(traits)
         self._patient_of = {case: cases[0] for cases in self.patients for case in cases}
 
@@ -54,7 +54,7 @@ class PatientIndex:
 
     @classmethod
     def of_names(cls, cases: Iterable[str], recorded: Mapping[str, str | None]) -> PatientIndex:
-        """From what a dataset has `recorded`, and from the names, which also serve for other people's datasets."""
+        """Index cases by the patients that a dataset has `recorded`, and by their names, which any dataset has."""
         return cls({case: [_by_name(case), ("recorded", recorded.get(case) or case)] for case in cases})
 
     @classmethod
@@ -67,7 +67,7 @@ class PatientIndex:
         similar_names: SimilarNames | None,
         settled: Collection[str] = (),
     ) -> PatientIndex:
-        """Of the keys of `cases`. One without a likeness is known by its names alone.
+        """Index the keys of `cases`. A case without a fingerprint is matched by its names alone.
 
         Where names only suggest one patient, `similar_names` must say, unless all those cases are `settled`.
         """
@@ -92,7 +92,7 @@ class PatientIndex:
 
 
 def find_leaks(splits: list[Split], recorded: Mapping[str, str | None]) -> list[str]:
-    """One sentence for each case that a fold validates on while it trains on that patient."""
+    """Return one sentence for each case that a fold validates on while it trains on that patient."""
     index = PatientIndex.of_names({case for split in splits for side in split.values() for case in side}, recorded)
     return describe_leaks(splits, index.__getitem__)
 
@@ -102,7 +102,7 @@ def _by_name(case: str) -> Hashable:
 
 
 def _linked(traits: Mapping[str, list[Hashable]], links: Sequence[Sequence[str]]) -> dict[str, list[Hashable]]:
-    linked = {key: list(own) for key, own in traits.items()}
+    linked = {key: list(case_traits) for key, case_traits in traits.items()}
     for number, keys in enumerate(links):
         for key in keys:
             linked[key].append(("link", number))
@@ -110,20 +110,26 @@ def _linked(traits: Mapping[str, list[Hashable]], links: Sequence[Sequence[str]]
 
 
 def _similar(cases: Mapping[str, Case]) -> list[Sequence[str]]:
-    """Groups such as `P1_a` and `P1_b` beside `P2_a`, two cases in a folder `P1`, or a row with blank ones below."""
+    """Group possible visits: `P1_a` and `P1_b` beside `P2_a`, two cases in a folder `P1`, or a row and blanks below."""
     groups = [*_grouped({key: case.patient_above for key, case in cases.items() if case.patient_above}).values()]
     names = {key: case.name.casefold() for key, case in cases.items() if not case.patient and not edition_of(case.name)}
     for shorten in (_without_last_word, _up_to_first_number):
-        starts = {key: patient_named(name) or shorten(name) for key, name in names.items()}
-        whole = set(starts.values()) & set(names.values())  # As P1 is beside P1_2.
-        found = _grouped({key: names[key] if names[key] in whole else start for key, start in starts.items()})
-        most = {start: MOST_VISITS if _is_id(start) else MOST_SIMILAR_NAMES for start in found}
-        groups += [keys for start, keys in found.items() if len(keys) <= most[start] and (len(found) > 1 or whole)]
-    owners = {key: _owner(cases[key]) for key, name in names.items() if not patient_named(name)}
-    found = _grouped(
-        {key: str(folder) for key, folder in owners.items() if _is_id(folder.name) and not role_named(folder.name)}
+        prefixes = {key: patient_named(name) or shorten(name) for key, name in names.items()}
+        full_names = set(prefixes.values()) & set(names.values())  # As P1 is beside P1_2.
+        candidates = _grouped(
+            {key: names[key] if names[key] in full_names else prefix for key, prefix in prefixes.items()}
+        )
+        most = {prefix: MOST_VISITS if _is_id(prefix) else MOST_SIMILAR_NAMES for prefix in candidates}
+        groups += [
+            keys
+            for prefix, keys in candidates.items()
+            if len(keys) <= most[prefix] and (len(candidates) > 1 or full_names)
+        ]
+    parents = {key: _parent_folder(cases[key]) for key, name in names.items() if not patient_named(name)}
+    candidates = _grouped(
+        {key: str(folder) for key, folder in parents.items() if _is_id(folder.name) and not role_named(folder.name)}
     )
-    groups += [keys for keys in found.values() if len(found) > 1 and len(keys) <= MOST_VISITS]
+    groups += [keys for keys in candidates.values() if len(candidates) > 1 and len(keys) <= MOST_VISITS]
     return list(dict.fromkeys(map(tuple, groups)))
 
 
@@ -139,12 +145,12 @@ def _without_last_word(name: str) -> str:
 
 
 def _up_to_first_number(name: str) -> str:
-    """Unless a date is the first."""
+    """Return the name up to the end of its first number. A date at the end does not count."""
     return re.sub(r"^(\D*\d+)\D.*", r"\1", without_date(name))
 
 
-def _owner(case: Case) -> Path:
-    """The folder that holds the case, or its own folder."""
+def _parent_folder(case: Case) -> Path:
+    """Return the folder that holds the case's files, or its parent if the case is named after it."""
     folder = without_wrappers(case.files[0].parent)
     return folder.parent if case.name.casefold().endswith(folder.name.casefold()) else folder
 
@@ -154,7 +160,7 @@ def _is_id(word: str) -> bool:
 
 
 def find_aliases(sources: Sequence[Source]) -> dict[str, Aliases]:
-    """By case, from each `name_mapping.csv` within the sources."""
+    """Return the aliases of each case, from every `name_mapping.csv` within the sources."""
     files = [file for source in sources for file in source.files if file.name.lower() == "name_mapping.csv"]
     rows = sorted((row for file in files for row in read_name_mapping(file)), key=lambda row: len(row.names))
     return {name: row for row in rows for name in row.names}  # A later year's row lists the earlier names too.
@@ -171,7 +177,7 @@ def find_copies(
     *,
     needed: Collection[str] = (),
 ) -> dict[str, str]:
-    """The case that each is a copy of. The latest edition's is used, whose labels may be revised, and any `needed`."""
+    """Map each duplicate to the case kept: any `needed`, or else the latest edition's, whose labels may be revised."""
     of_scan = {name: [fingerprints[name].digests, *_names(case, aliases)] for name, case in cases.items()}
     # The Decathlon is last in the table, and older than most.
     years = {name: EDITIONS[:-1].index(c.edition) if c.edition in EDITIONS[:-1] else -1 for name, c in cases.items()}
@@ -195,7 +201,7 @@ def spans_eras(cases: Iterable[Case]) -> bool:
 
 
 def asymmetry_map(scan: Scan) -> np.ndarray:
-    """A coarse picture of how left differs from right. All brains look alike, but not in that.
+    """Return a coarse map of the differences between left and right, which tell otherwise similar brains apart.
 
     It has a row of length 1 for each sequence, and zeros for an absent one.
     """
@@ -218,7 +224,7 @@ def asymmetry_map(scan: Scan) -> np.ndarray:
 
 
 def match_by_asymmetry(cases: Mapping[str, Case], maps: Mapping[str, np.ndarray | None]) -> list[tuple[str, str]]:
-    """Each early case with the late one that is most like it, if that is like enough. A mirror image counts."""
+    """Pair each early-era case with the most similar late-era one, if similar enough. A mirror image also matches."""
     early, late = (
         [key for key, each in maps.items() if each is not None and era_of(cases[key]) == era]
         for era in ("early", "late")
@@ -244,13 +250,13 @@ class PatientMatch:
 def match_patients(
     cases: Sequence[Case], sources: Sequence[Source], *, dataset: Path, channels: Sequence[str]
 ) -> dict[str, PatientMatch]:
-    """By case. `dataset` is a raw one. Similar names count as one patient, which at worst leaves a scan out."""
+    """Match each case to the raw `dataset`'s patients. Similar names are one patient: at worst a scan is left out."""
     folders = [read_source(folder) for folder in dataset.glob("imagesT[rs]") if any(folder.iterdir())]
-    own = find_scans(folders, channels=channels, numbering=channels, may_lack=True)
-    raise_if_any(list(own.problems.values()))
+    in_raw = find_scans(folders, channels=channels, numbering=channels, may_lack=True)
+    raise_if_any(list(in_raw.problems.values()))
     recorded = read_whole_json(dataset / SOURCES_FILE) or {}
     aliases = {name: Aliases(tuple(e["aliases"]), None) for name, e in recorded.items() if e.get("aliases")}
-    pooled = {f"own/{c.name}": replace(c, patient=recorded.get(c.name, {}).get("given_patient")) for c in own.cases}
+    pooled = {f"own/{c.name}": replace(c, patient=recorded.get(c.name, {}).get("given_patient")) for c in in_raw.cases}
     pooled |= {case.name: case for case in cases}
     with_asymmetry = spans_eras(pooled.values())
     fingerprints = map_cases(
@@ -269,7 +275,7 @@ def match_patients(
 
 
 def take_share(cases: Sequence[str], dataset: JsonObject, share: float) -> tuple[list[str], list[str]]:
-    """The cases of that share of the patients, and the rest. A smaller share lies within a larger one."""
+    """Return the cases of that share of the patients, and the rest. A smaller share is a subset of a larger one."""
     sides = split_by_share(PatientIndex.of_names(cases, dataset.get(PATIENTS_KEY, {})).patients, {"taken": share})
     taken, rest = (sorted(itertools.chain(*sides[side])) for side in ("taken", "train"))
     return taken, rest

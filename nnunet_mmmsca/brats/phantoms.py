@@ -12,7 +12,7 @@ from nnunet_mmmsca.errors import MMSCAError
 PHANTOM_DESCRIPTION = b"mmsca phantom"  # In each header, so that no report can pass phantoms off as scans.
 
 _FIELD_OF_VIEW_MM = 240
-_CONTRAST = {  # Against healthy brain, in T1, T1ce, T2 and FLAIR.
+_CONTRAST = {  # Relative to healthy brain, in T1, T1ce, T2 and FLAIR.
     Tissue.BACKGROUND: (1.0, 1.0, 1.0, 1.0),
     Tissue.OEDEMA: (0.8, 0.8, 1.6, 1.9),
     Tissue.NECROSIS: (0.5, 0.45, 2.1, 1.3),
@@ -22,7 +22,7 @@ _CONTRAST = {  # Against healthy brain, in T1, T1ce, T2 and FLAIR.
 
 
 def make_phantom(seed: int, shape: tuple[int, int, int], *, cavity: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Four images and a map of `Tissue` values: necrosis within an enhancing rim within oedema."""
+    """Return four images and a map of `Tissue` values: necrosis within an enhancing rim within oedema."""
     random = np.random.default_rng(seed)
     grid = np.stack(np.meshgrid(*(np.linspace(-1, 1, size, dtype=np.float32) for size in shape), indexing="ij"), -1)
 

@@ -1,4 +1,4 @@
-"""Reading the sequences of a case, and checking that they and its mask belong together."""
+"""Reading a case's sequences, setting their background to zero, and checking that they and the mask belong together."""
 
 import hashlib
 import itertools
@@ -24,8 +24,8 @@ SMALLEST_JUDGED_ML = 5  # A smaller tumour's mirror image could lie on something
 BRIGHTER_BY = 0.75  # Standard deviations of FLAIR within the brain.
 
 
-FAINT, EDGE = 0.1, 0.35  # Of the brain's typical intensity. A blurred edge crosses the second where it was.
-MOST_FAINT_VOXELS = 0.05  # For each voxel of brain. A clean scan has some, where the brain only partly fills them.
+FAINT, EDGE = 0.1, 0.35  # Shares of the brain's typical intensity. A blurred edge crosses EDGE at its true position.
+MOST_FAINT_VOXELS = 0.05  # Per voxel of brain. A clean scan has some, where the brain only partly fills them.
 MOST_NAN_IN_BRAIN = 0.01
 SPECK_MM3 = 1000
 _SAMPLE = np.s_[::3, ::3, ::3]
@@ -40,7 +40,7 @@ def read_scan(case: Case) -> Scan:
 
 
 def read_labelled(case: Case) -> tuple[Scan, np.ndarray]:
-    """Also its mask, as `Tissue` values."""
+    """Return a case's scan, and its mask as `Tissue` values."""
     assert case.mask and case.scheme
     scan = read_scan(case)
     mask = Volume.read(case.mask).on_grid_of(next(iter(scan.values())))
@@ -60,7 +60,7 @@ def _split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str])
 
 
 def check_scan(volumes: Mapping[str, Volume], *, may_lack: bool) -> Scan:
-    """On one grid, and on a background of zeros."""
+    """Check the sequences, and return them on one grid and with a background of zeros."""
     if may_lack:
         volumes = {channel: volume for channel, volume in volumes.items() if volume.voxels.any()} or volumes
     first = next(iter(volumes.values()))
@@ -75,25 +75,25 @@ def check_scan(volumes: Mapping[str, Volume], *, may_lack: bool) -> Scan:
 
 
 def _check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
-    """Finds a mask whose header is right and whose voxels are not. `tissues` are its values, translated."""
+    """Refuse a mask whose voxels are shifted or flipped under a correct header. `tissues` are its mapped values."""
     flair, flat = scan.get("Flair"), tissues.ravel(order="F")
-    found = np.flatnonzero(flat != 0)
-    where = np.unravel_index(found[np.isin(flat[found], REGIONS["WT"])], tissues.shape, order="F")
+    foreground = np.flatnonzero(flat != 0)
+    where = np.unravel_index(foreground[np.isin(flat[foreground], REGIONS["WT"])], tissues.shape, order="F")
     outside = np.all([volume.voxels[where] == 0 for volume in scan.values()], axis=0)
     if outside.sum() > MOST_OUTSIDE_BRAIN * len(outside):
         raise MMSCAError(f"{mask.path} is shifted or flipped: {outside.mean():.0%} of its tumour is outside the brain.")
     if flair is None or len(outside) * math.prod(flair.spacing) < 1000 * SMALLEST_JUDGED_ML:
         return
     sample = flair.voxels[::2, ::2, ::2]
-    brain, own = sample[sample != 0], flair.voxels[where].mean(dtype=float)
+    brain, tumour_mean = sample[sample != 0], flair.voxels[where].mean(dtype=float)
     # After surgery a correct mask may be dark, and its mirror image then only as bright as any healthy brain.
-    needed = max(own, brain.mean(dtype=float)) + BRIGHTER_BY * brain.std(dtype=float)
-    if any(np.flip(flair.voxels, axes)[where].mean(dtype=float) > needed for axes in FLIPS):
+    threshold = max(tumour_mean, brain.mean(dtype=float)) + BRIGHTER_BY * brain.std(dtype=float)
+    if any(np.flip(flair.voxels, axes)[where].mean(dtype=float) > threshold for axes in FLIPS):
         raise MMSCAError(f"{mask.path} is flipped against {flair.path}: its mirror image is what covers the tumour.")
 
 
 def volume_digest(volume: Volume) -> str:
-    """Of the voxels, whatever their type and however their axes are stored: the checksums of all slices."""
+    """Return a digest of the checksums of all slices, which is the same for any data type and axis orientation."""
     bits = np.asarray(volume.voxels, np.float32, order="F").T.view(np.uint32)
     plane = bits.sum(axis=0, dtype=np.uint32)
     lines = (bits.sum(axis=(1, 2), dtype=np.uint32), *(plane.sum(axis=axis, dtype=np.uint32) for axis in (0, 1)))
@@ -101,7 +101,7 @@ def volume_digest(volume: Volume) -> str:
 
 
 def _read_all(steps: Mapping[Key, Callable[[], Volume]]) -> dict[Key, Volume]:
-    """Names every bad file of a case, not just the first."""
+    """Run every step, so that the error names every bad file of a case, not just the first."""
     done, problems = {}, []
     for key, step in steps.items():
         try:
@@ -126,7 +126,7 @@ def _checked(volume: Volume, first: Volume) -> Volume:
 
 
 def without_nan_background(volume: Volume) -> Volume:
-    """Unchanged if the NaNs do not reach the volume's faces, or are holes in the brain too."""
+    """Set a NaN background to zero. NaNs stay if they do not reach the volume's faces, or are in the brain too."""
     missing = np.isnan(volume.voxels)
     brain = _filled(~missing & (volume.voxels != 0))
     at_faces = any(missing.take([0, -1], axis).any() for axis in range(3))
@@ -136,7 +136,7 @@ def without_nan_background(volume: Volume) -> Volume:
 
 
 def with_zero_background(scan: Scan) -> Scan:
-    """A sequence whose background is zero already stays as it is."""
+    """Remove a constant offset or a faint halo from the background. A background of zeros stays as it is."""
     scan = {channel: _without_offset(volume) for channel, volume in scan.items()}
     samples = [volume.voxels[_SAMPLE] for volume in scan.values()]
     levels = [_typical_intensity(sample) for sample in samples]
@@ -156,7 +156,7 @@ def with_zero_background(scan: Scan) -> Scan:
 
 
 def _without_offset(volume: Volume) -> Volume:
-    """No brain reaches the corners of its volume. Zeros there may be padding around another constant."""
+    """Subtract a constant background, read from the corners. Zeros there may be padding around another constant."""
     corners = np.sort(volume.voxels[np.ix_(*[[0, -1]] * 3)], axis=None)
     if offset := corners[len(corners) // 2]:
         return _with_voxels(volume, np.subtract(volume.voxels, offset, dtype=np.float32))
@@ -170,7 +170,7 @@ def _without_offset(volume: Volume) -> Volume:
 
 
 def _typical_intensity(voxels: np.ndarray) -> float:
-    """The mean magnitude, weighted by itself, so that any amount of dark background hardly counts."""
+    """Return the mean magnitude, weighted by itself, so that any amount of dark background hardly counts."""
     magnitudes = np.abs(voxels[voxels != 0], dtype=float)
     return float((magnitudes**2).sum() / magnitudes.sum()) if magnitudes.size else 0
 
@@ -184,9 +184,9 @@ def _has_halo(voxels: np.ndarray, brain: np.ndarray) -> bool:
 
 
 def _filled(mask: np.ndarray) -> np.ndarray:
-    """With its holes. SciPy's `binary_fill_holes` takes several times as long."""
-    pieces = cc3d.connected_components(np.pad(~mask, 1, constant_values=True), connectivity=6)
-    return pieces[1:-1, 1:-1, 1:-1] != pieces[0, 0, 0]
+    """Return the mask with its holes filled. SciPy's `binary_fill_holes` takes several times as long."""
+    components = cc3d.connected_components(np.pad(~mask, 1, constant_values=True), connectivity=6)
+    return components[1:-1, 1:-1, 1:-1] != components[0, 0, 0]
 
 
 def _with_voxels(volume: Volume, voxels: np.ndarray) -> Volume:

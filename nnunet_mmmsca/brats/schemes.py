@@ -29,12 +29,12 @@ _INNERMOST = {"RC": Tissue.CAVITY, "WT": Tissue.OEDEMA, "TC": Tissue.NECROSIS, "
 
 @dataclass(frozen=True)
 class LabelScheme:
-    """`labels` turns stored values into `Tissue` values or, for a dataset other than BraTS, leaves them as they are."""
+    """A meaning of label values. `labels` maps them to `Tissue` values or, for a non-BraTS dataset, to themselves."""
 
     name: str
     labels: Mapping[int, int]
     regions: Regions = field(default_factory=BRATS_REGIONS.copy)
-    ignored: int | None = None  # After translation.
+    ignored: int | None = None  # nnU-Net's ignore label, after mapping through `labels`.
     # The stored value that each output paints, () for a softmax, or None without a dataset.json.
     regions_class_order: tuple[int, ...] | None = None
     largest_first: tuple[int, ...] = ()  # The order in which those outputs are written over each other.
@@ -49,7 +49,7 @@ class LabelScheme:
 
     @classmethod
     def of_dataset(cls, dataset: JsonObject) -> LabelScheme:
-        """Of its reference masks and of its network's outputs.
+        """Return the scheme of a dataset's reference masks and of its network's outputs.
 
         nnU-Net never checks `regions_class_order` against the regions, so what an output paints comes from those.
         """
@@ -64,16 +64,16 @@ class LabelScheme:
             labels |= {} if ignored is None else {ignored: _IGNORED}
             scheme = replace(cls.of_tissues(name, labels), ignored=None if ignored is None else _IGNORED)
         outputs = _output_regions(declared)
-        own = [region.difference(*(inner for inner in outputs if inner < region)) or region for region in outputs]
+        exclusive = [region.difference(*(inner for inner in outputs if inner < region)) or region for region in outputs]
         return replace(
             scheme,
-            regions_class_order=tuple(min(values, key=labels.__getitem__) for values in own),
+            regions_class_order=tuple(min(values, key=labels.__getitem__) for values in exclusive),
             largest_first=tuple(sorted(range(len(outputs)), key=lambda index: -len(outputs[index]))),
         )
 
     @classmethod
     def of_predictions(cls, dataset: JsonObject) -> LabelScheme:
-        """Of the masks that nnU-Net writes for a model, which follow its `regions_class_order`, right or wrong."""
+        """Return the scheme of the masks that nnU-Net predicts, which follow `regions_class_order`, right or wrong."""
         scheme = cls.of_dataset(dataset)
         if not scheme.regions_class_order or not scheme.is_brats:
             return scheme
@@ -87,7 +87,7 @@ class LabelScheme:
         ):
             raise MMSCAError(
                 f"With the labels {dataset['labels']} and the regions_class_order {list(written)}, nnU-Net paints one "
-                "region over another, and its masks have lost that one. mmsca predict writes the model's whole masks."
+                "region over another, and its masks have lost that one. mmsca predict writes the complete masks."
             )
         return replace(scheme, labels={**scheme.labels, **tissue_of}, regions_class_order=written)
 
@@ -97,7 +97,7 @@ class LabelScheme:
 
     @property
     def is_only_brats(self) -> bool:
-        """False if a `dataset.json` declares another tissue too, such as a cyst, which would become background."""
+        """Whether all tissues are BraTS's. Another in a `dataset.json`, such as a cyst, would become background."""
         others = self.regions_class_order is not None and any(
             value and not tissue for value, tissue in self.labels.items()
         )
@@ -108,23 +108,23 @@ class LabelScheme:
         return self.regions == POST_TREATMENT_REGIONS
 
     def contradicts(self, other: LabelScheme, *, erasing: bool = False) -> bool:
-        """Whether some value means one thing here and another there.
+        """Return whether some value has different meanings in the two schemes.
 
-        With `erasing`, background is no meaning: a label map may drop a tissue, or place one that BraTS lacks.
+        With `erasing`, background never conflicts: a label map may drop a tissue, or place one that BraTS lacks.
         """
         if not (self.is_brats and other.is_brats):
             return self.regions != other.regions
         pairs = [(tissue, other.labels[value]) for value, tissue in self.labels.items() if value in other.labels]
-        return any(ours != theirs and not (erasing and 0 in (ours, theirs)) for ours, theirs in pairs)
+        return any(left != right and not (erasing and 0 in (left, right)) for left, right in pairs)
 
     def describe(self) -> str:
         if not self.is_brats:
             return ", ".join(self.regions)
-        shown = {value: tissue for value, tissue in self.labels.items() if value and tissue != self.ignored}
-        return ", ".join(f"{value} {Tissue(tissue).name.lower()}" for value, tissue in sorted(shown.items()))
+        foreground = {value: tissue for value, tissue in self.labels.items() if value and tissue != self.ignored}
+        return ", ".join(f"{value} {Tissue(tissue).name.lower()}" for value, tissue in sorted(foreground.items()))
 
     def segment(self, outputs: np.ndarray) -> np.ndarray:
-        """A map of `Tissue` values, from the probabilities of a network's outputs."""
+        """Return a map of `Tissue` values, from the probabilities of a network's outputs."""
         if not self.regions_class_order:
             return np.array([self.labels[value] for value in range(len(outputs))], np.uint8)[outputs.argmax(axis=0)]
         tissues = np.zeros_like(outputs[0], np.uint8)
@@ -133,7 +133,7 @@ class LabelScheme:
         return tissues
 
     def tissue_probabilities(self, outputs: np.ndarray) -> np.ndarray:
-        """The probability of each `Tissue`, from those of a network's outputs."""
+        """Return the probability of each `Tissue`, from those of a network's outputs."""
         tissues = np.zeros_like(outputs, np.float32, shape=(len(Tissue), *outputs.shape[1:]))
         if not self.regions_class_order:
             for value, output in enumerate(outputs):
@@ -149,13 +149,13 @@ class LabelScheme:
 
 
 def _output_regions(declared: Regions) -> list[set[int]]:
-    """The values in each output of a model of regions, as nnU-Net counts them. A softmax has none."""
+    """Return the label values in each output of a region-based model, in nnU-Net's order. A softmax has none."""
     regions = [set(values) for name, values in declared.items() if name != "ignore" and any(values)]
     return regions if any(len(values) > 1 for values in declared.values()) else []
 
 
 def parse_label_map(text: str) -> LabelScheme:
-    """From a text such as `1=necrosis,2=oedema,4=enhancing`."""
+    """Parse a label map such as `1=necrosis,2=oedema,4=enhancing`."""
     labels: dict[int, int] = {}
     for entry in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,5})\s*[=:]\s*(.+)", entry)
@@ -170,7 +170,7 @@ def parse_label_map(text: str) -> LabelScheme:
 
 
 def parse_scheme(name: str, *, predicted: bool) -> LabelScheme:
-    """The value of `--reference-labels` or `--prediction-labels`."""
+    """Parse the value of `--reference-labels` or `--prediction-labels`."""
     if name.lower() == "nnunet":
         return LabelScheme("nnU-Net's BraTS scheme", {value: value for value in range(Tissue.CAVITY)})
     if edition := edition_named(name):

@@ -1,4 +1,4 @@
-"""Opening what users name as a source: a folder, an archive, a CSV of paths or one file."""
+"""Opening a source (a folder, an archive, a CSV of paths or one file), and unpacking archives safely."""
 
 import logging
 import lzma
@@ -50,7 +50,7 @@ class Source:
 
 @contextmanager
 def open_sources(paths: Sequence[Path], *, output: Path, ignore: Sequence[Path] = ()) -> Iterator[list[Source]]:
-    """Archives are unpacked beside the `output`, whose disk has room for scans, until the block ends.
+    """Open the sources. Archives are unpacked beside `output`, whose disk has room for scans, until the block ends.
 
     No folder in `ignore` is searched, unless it is itself a source.
     """
@@ -98,9 +98,9 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, target: Path) -> None:
-    """Writes only folders and plain files, and of those only volumes and the files that describe them.
+    """Unpack only folders and plain files, and of the files only volumes and those that describe them.
 
-    Archives within it are unpacked too, out of the same allowance, but not any within those.
+    Archives within it are unpacked too, within the same size and file limits, but not any within those.
     """
     left = _unpack(archive, target, _Allowance(ALLOWANCE_BYTES + MAX_EXPANSION * archive.stat().st_size, MAX_MEMBERS))
     for inner in sorted(path for path in target.rglob("*") if path.is_file() and is_archive(path)):
@@ -142,7 +142,7 @@ def _extract(member: _Member, target: Path, archive: Path) -> None:
 
 
 def _list_members(archive: Path) -> Iterator[_Member]:
-    """Both libraries read no more of a member than its declared size."""
+    """Yield an archive's members. Neither `zipfile` nor `tarfile` reads more of one than its declared size."""
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             for info in zipped.infolist():

@@ -1,4 +1,4 @@
-"""Folds and a test set that keep each patient on one side."""
+"""Making, reading and checking folds and test sets that keep each patient on one side."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -11,7 +11,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.utils.files import read_json
 
 FOLDS = 5
-SEED = 12345  # nnU-Net's.
+SEED = 12345  # nnU-Net's seed for its folds.
 PAPER_SHARES = {"val": 0.2, "test": 0.1}
 
 Split = dict[str, list[str]]  # Cases under "train" and "val".
@@ -19,17 +19,17 @@ Patients = list[list[str]]
 
 
 def connected_groups(traits: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
-    """The sets of cases that are linked by sharing a trait, sorted."""
+    """Return the groups of cases that are linked by shared traits, sorted."""
     groups = DisjointSet(traits)
     first_with: dict[Hashable, str] = {}
-    for case, own in traits.items():
-        for trait in own:
+    for case, case_traits in traits.items():
+        for trait in case_traits:
             groups.merge(case, first_with.setdefault(trait, case))
     return sorted(sorted(group) for group in groups.subsets())
 
 
 def make_splits(patients: Patients) -> list[Split]:
-    """nnU-Net's default split, of patients. With one scan each, these are the folds that it would make itself."""
+    """Return nnU-Net's default folds, split by patient. With one case per patient, they equal nnU-Net's own."""
     from nnunetv2.utilities.crossval_split import generate_crossval_split  # scikit-learn is slow to import.
 
     cases_of = {cases[0]: cases for cases in patients}
@@ -40,7 +40,7 @@ def make_splits(patients: Patients) -> list[Split]:
 
 
 def split_by_share(patients: Patients, shares: Mapping[str, float]) -> dict[str, Patients]:
-    """Each side's share of the patients, at least one, and the rest under "train"."""
+    """Give each side its share of the patients (at least one), and return the rest under "train"."""
     rest = [patients[index] for index in np.random.RandomState(SEED).permutation(len(patients))]
     sides = {}
     for side, share in shares.items():
@@ -69,15 +69,15 @@ def read_splits(file: Path) -> list[Split]:
 
 
 def describe_leaks(splits: list[Split], patient_of: Callable[[str], str]) -> list[str]:
-    """One sentence for each patient and fold with scans on both sides."""
-    found = []
+    """Return one sentence for each validation case whose patient is also in that fold's training set."""
+    leaks = []
     for fold, split in enumerate(splits):
         trained = defaultdict(list)
         for case in split["train"]:
             trained[patient_of(case)].append(case)
-        found += [
+        leaks += [
             f"Fold {fold} validates on {case} and trains on {', '.join(others)} of the same patient."
             for case in split["val"]
             if (others := trained.get(patient_of(case)))
         ]
-    return found
+    return leaks

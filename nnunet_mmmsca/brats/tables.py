@@ -1,4 +1,4 @@
-"""The two CSV files that describe cases: a user's list of paths, and BraTS's `name_mapping.csv`."""
+"""Reading CSV files, above all the two that describe cases: a user's list of paths, and BraTS's `name_mapping.csv`."""
 
 import csv
 import io
@@ -26,14 +26,14 @@ _ID = "(u?id|identifier|no|nr|nbr|num|number|code|key|label)?"
 _KEYS = {
     "case": r"(case|scan|name)?(id)?",
     "visit": r"(visit|session|ses|timepoint)(id|no|nr|number)?",
-    # Each of these gives way to those before it.
+    # The columns that can name the patient, in order of preference.
     "patient": r"patient(id)?",
     "record": rf"(mrn|medicalrecord|nhs|hospital(?=[in])){_ID}",
     "participant": rf"(participant|patient|person|pat|pt){_ID}|pid",
     "subject": rf"(subject|subj){_ID}",
     "patient name": r"(patients?|participant|subject)name",
 }
-_OF_PATIENTS = list(_KEYS)[2:]
+_PATIENT_KEYS = list(_KEYS)[2:]
 _QUOTES = '"“”'  # Windows puts them around a copied path.
 _NO_VALUE = ("", "NA", "N/A", "NAN", "NULL", "NONE", "-")
 
@@ -47,16 +47,16 @@ class Aliases:
 
 
 def read_paths(file: Path) -> list[CaseFiles]:
-    """One case a row. Paths start at the file's folder."""
+    """Read a CSV with one case per row. Paths are relative to the file's folder."""
     columns, rows = _read_cases(file)
-    names_case = next((key for key in ("case", "subject") if key in columns), None)
-    of_patients = [key for key in _OF_PATIENTS if key in columns and (key != names_case or "visit" in columns)]
-    patients, above = _patients([[cells.get(key, "") for key in of_patients] for _, cells in rows])
+    name_column = next((key for key in ("case", "subject") if key in columns), None)
+    patient_columns = [key for key in _PATIENT_KEYS if key in columns and (key != name_column or "visit" in columns)]
+    patients, above = _patients([[cells.get(key, "") for key in patient_columns] for _, cells in rows])
     groups, problems = [], []
     for (line, written), patient, patient_above in zip(rows, patients, above, strict=True):
         cells = {key: cell for key, cell in written.items() if cell.upper() not in _NO_VALUE}
-        name = cells.get(names_case) if names_case else None
-        if names_case != "case" and (name := name or patient) and "visit" in cells:
+        name = cells.get(name_column) if name_column else None
+        if name_column != "case" and (name := name or patient) and "visit" in cells:
             name = f"{name}_{cells['visit']}"
         if not name or not is_case_name(name):
             problems.append(f"{file}, line {line}: a case needs a name that a file can have, not {name or ''!r}.")
@@ -68,12 +68,12 @@ def read_paths(file: Path) -> list[CaseFiles]:
 
 
 def _patients(rows: list[list[str]]) -> tuple[list[str | None], list[str | None]]:
-    """Each row's patient, and whose it may be. `rows` hold the cells that can name one.
+    """Return each row's certain patient and its possible one. `rows` hold the cells that can name a patient.
 
-    Merged cells leave a patient's later rows blank. That is plain if the first row names one and no name recurs.
+    Merged cells leave a patient's later rows blank. That is certain if the first row names one and no name recurs.
     """
     filled = [[(at, cell) for at, cell in enumerate(row) if cell.upper() not in _NO_VALUE] for row in rows]
-    # A row that lacks the best column's value gets it from one that shares a lesser column's.
+    # A row that lacks the preferred column's value takes it from a row with the same value in another column.
     best = {(at, patient_key(cell)): cells[0][1] for cells in filled for at, cell in cells[1:]}
     named = [best.get((cells[0][0], patient_key(cells[0][1])), cells[0][1]) if cells else None for cells in filled]
     above: list[str | None] = []
@@ -86,12 +86,12 @@ def _patients(rows: list[list[str]]) -> tuple[list[str | None], list[str | None]
 
 
 def patient_key(patient: str) -> str:
-    """A spreadsheet turns `001` into `1`, and pandas into `1.0`."""
+    """Normalise a patient ID for comparison. A spreadsheet turns `001` into `1`, and pandas into `1.0`."""
     return re.sub(r"(?<![\d.])0+(?=\d)|\.0$", "", " ".join(patient.casefold().split()))
 
 
 def read_name_mapping(file: Path) -> list[Aliases]:
-    """The BraTS names on a line belong to one scan. They are ASCII and unmistakable, so the dialect does not matter."""
+    """Return the BraTS names on each line, which are of one scan. They are distinctive ASCII, so any dialect works."""
     rows = []
     for line in _text(file).splitlines():
         words = re.findall(r"[\w-]+", line, re.ASCII)
@@ -103,7 +103,7 @@ def read_name_mapping(file: Path) -> list[Aliases]:
 
 
 def read_table(file: Path, is_header: Callable[[list[str]], bool]) -> list[tuple[int, list[str]]]:
-    """The rows from the header on, with their line numbers. The header shows which separator is in use."""
+    """Return the rows from the header on, with their line numbers. The header shows which separator is in use."""
     text = _text(file)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
@@ -117,7 +117,7 @@ def read_table(file: Path, is_header: Callable[[list[str]], bool]) -> list[tuple
 
 
 def _read_cases(file: Path) -> tuple[dict[str, int], list[tuple[int, dict[str, str]]]]:
-    """The columns that we know, and each row's cells in them."""
+    """Return the recognised columns, and each row's line number and cells in those columns."""
     table = read_table(file, _is_header)
     if not table:
         raise MMSCAError(f"{file} has no header like case,t1,t1ce,t2,flair,seg.")
@@ -125,7 +125,7 @@ def _read_cases(file: Path) -> tuple[dict[str, int], list[tuple[int, dict[str, s
     columns = _columns(header)
     if len(columns) < sum(_column(cell) is not None for cell in header):
         raise MMSCAError(f"{file}, line {line}: two of the columns {header} mean the same.")
-    if (unused := [cell for cell in header if cell and not _column(cell)]) and columns.keys().isdisjoint(_OF_PATIENTS):
+    if (unused := [cell for cell in header if cell and not _column(cell)]) and columns.keys().isdisjoint(_PATIENT_KEYS):
         log.warning("%s: not using %s. If one of them names the patient, call it patient.", file, unused)
     cases = [
         (line, row, cells)
@@ -141,7 +141,7 @@ def _read_cases(file: Path) -> tuple[dict[str, int], list[tuple[int, dict[str, s
 
 def _is_header(row: list[str]) -> bool:
     columns = _columns(row).keys()
-    return not columns.isdisjoint(("case", *_OF_PATIENTS)) and not columns.isdisjoint(CHANNELS)
+    return not columns.isdisjoint(("case", *_PATIENT_KEYS)) and not columns.isdisjoint(CHANNELS)
 
 
 def _columns(row: list[str]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Reading and checking one volume."""
+"""Reading, checking, reorienting, relabelling and compressing one volume."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Volume:
 
     @classmethod
     def read(cls, path: Path, *, axes: int = 3) -> Volume:
-        """NIfTI, or any other format that SimpleITK reads."""
+        """Read a NIfTI file, or one in any other format that SimpleITK reads."""
         if not path.name.lower().endswith((".nii", ".nii.gz")):
             return cls.of(_read_with_simpleitk(path, axes=axes), path, axes=axes)
         with open_nifti(path) as image:
@@ -69,7 +69,7 @@ class Volume:
 
     @classmethod
     def of(cls, image: SpatialImage, path: Path, *, axes: int = 3) -> Volume:
-        """Further axes of length 1, which some tools add, are dropped."""
+        """Check an image and load its voxels. Extra axes of length 1, which some tools add, are dropped."""
         _require_shape(image.shape, path, axes=axes)
         if image.get_data_dtype().kind not in "iuf":
             raise MMSCAError(f"{path} holds {image.get_data_dtype()}, not real numbers.")
@@ -88,22 +88,22 @@ class Volume:
         return tuple(nibabel.affines.voxel_sizes(self.affine).tolist())
 
     def oriented_like(self, affine: np.ndarray) -> Volume:
-        """The same volume in world space, with its axes stored in the order and direction that `affine` has."""
-        turn = orientations.ornt_transform(*map(orientations.io_orientation, (self.affine, affine)))
-        turned = self.affine @ orientations.inv_ornt_aff(turn, self.voxels.shape[:3])
-        return replace(self, voxels=orientations.apply_orientation(self.voxels, turn), affine=turned)
+        """Return the same volume in world space, with its axes in the order and direction that `affine` has."""
+        transform = orientations.ornt_transform(*map(orientations.io_orientation, (self.affine, affine)))
+        new_affine = self.affine @ orientations.inv_ornt_aff(transform, self.voxels.shape[:3])
+        return replace(self, voxels=orientations.apply_orientation(self.voxels, transform), affine=new_affine)
 
     def on_grid_of(self, other: Volume) -> Volume:
-        """Stored as `other` is. The two must have the same voxels in world space, apart from rounding."""
-        turned = self.oriented_like(other.affine)
-        if turned.voxels.shape != other.voxels.shape:
+        """Return the volume oriented like `other`. Refuse it unless both have the same grid, apart from rounding."""
+        reoriented = self.oriented_like(other.affine)
+        if reoriented.voxels.shape != other.voxels.shape:
             raise MMSCAError(f"{self.path} has shape {self.voxels.shape}, but {other.path} has {other.voxels.shape}.")
-        if (np.abs(turned.affine - other.affine) > _AFFINE_TOLERANCE).any():
+        if (np.abs(reoriented.affine - other.affine) > _AFFINE_TOLERANCE).any():
             raise MMSCAError(f"{self.path} is shifted, scaled or flipped against {other.path}: their affines differ.")
-        return replace(turned, affine=other.affine)
+        return replace(reoriented, affine=other.affine)
 
     def image_of(self, voxels: np.ndarray, *, in_mm: bool = False) -> nibabel.Nifti1Image:
-        """Other voxels on this grid. The header keeps its geometry, and drops what described the old values."""
+        """Return an image of `voxels` on this grid. The header keeps its geometry, but nothing on the old values."""
         unit = _mm_per_unit(self.header)
         affine = self.affine if in_mm else _scaled(self.affine, 1 / unit)
         image = nibabel.Nifti1Image(voxels, affine, self.header, dtype=voxels.dtype)
@@ -114,28 +114,30 @@ class Volume:
         return image
 
     def label_values(self) -> set[float]:
-        """Those of a mask, other than 0."""
+        """Return the values in a mask, other than 0."""
         return set(self._labelled()[1]) - {0}
 
     def relabelled(self, labels: Mapping[int, int], *, scheme: str) -> np.ndarray:
         """Translate every value through `labels`, which must know them all and keep 0 as it is."""
         where, values, inverse = self._labelled()
         if unknown := [value for value in values if value not in labels]:
-            shown = ", ".join(f"{value:g}" for value in unknown[:5])
-            raise UnknownLabelError(f"{self.path} holds the unknown label {shown}; {scheme} has only {sorted(labels)}.")
+            listed = ", ".join(f"{value:g}" for value in unknown[:5])
+            raise UnknownLabelError(
+                f"{self.path} holds the unknown label {listed}; {scheme} has only {sorted(labels)}."
+            )
         result = np.zeros(self.voxels.size, np.min_scalar_type(int(max(labels.values()))))
         result[where] = np.array([labels[int(value)] for value in values], result.dtype)[inverse]
         return result.reshape(self.voxels.shape, order="F")
 
     def _labelled(self) -> tuple[np.ndarray, list[float], np.ndarray]:
-        """The flat indices of a mask's foreground, its values, and which of those each of the voxels has."""
+        """Return the flat indices of a mask's foreground, its distinct values, and each voxel's index into those."""
         flat = self.voxels.ravel(order="F")
         where = np.flatnonzero(flat != 0)
-        if np.isnan(flat[0]):  # It is the background.
+        if np.isnan(flat[0]):  # The background is NaN.
             where = where[~np.isnan(flat[where])]
         values, inverse = np.unique(flat[where], return_inverse=True)
-        whole = np.isclose(values, np.rint(values), rtol=0, atol=LABEL_TOLERANCE)
-        return where, np.where(whole, np.rint(values), values).tolist(), inverse
+        is_integer = np.isclose(values, np.rint(values), rtol=0, atol=LABEL_TOLERANCE)
+        return where, np.where(is_integer, np.rint(values), values).tolist(), inverse
 
 
 Scan = dict[str, Volume]  # By channel, all on the grid of the first. An absent sequence is left out.
@@ -143,16 +145,16 @@ Scan = dict[str, Volume]  # By channel, all on the grid of the first. An absent 
 
 @contextmanager
 def open_nifti(path: Path, *, header_only: bool = False) -> Iterator[nibabel.Nifti1Image]:
-    """Voxels are read when they are asked for, within the block."""
+    """Open a NIfTI file lazily. Its voxels can be read only within the block."""
     with (
         _reading(path),
         path.open("rb") as named,
         open(named.fileno(), "rb", closefd=False) as nameless,  # Without a name, xopen goes by the content.
         xopen(nameless, "rb", threads=0) as file,
     ):
-        second = nibabel.Nifti2Header.may_contain_header(file.read(nibabel.Nifti2Header.sizeof_hdr))
+        is_nifti2 = nibabel.Nifti2Header.may_contain_header(file.read(nibabel.Nifti2Header.sizeof_hdr))
         file.seek(0)
-        kind = nibabel.Nifti2Image if second else nibabel.Nifti1Image
+        kind = nibabel.Nifti2Image if is_nifti2 else nibabel.Nifti1Image
         yield kind.from_file_map(kind.make_file_map({"image": cast(IOBase, file)}), mmap=False)
         if not header_only:
             file.read(1)  # Only at its end does gzip verify its checksum.
@@ -200,12 +202,12 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def compress(image: nibabel.Nifti1Image) -> bytes:
-    """The content of a `.nii.gz` file."""
+    """Return the image as the content of a `.nii.gz` file."""
     return igzip.compress(image.to_bytes(), mtime=0)
 
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    """The smallest box around a 3D mask, or one voxel if the mask is empty."""
+    """Return the smallest box around a 3D mask, or one voxel if the mask is empty."""
     plane = np.asarray(mask.any(axis=0))
-    found = [np.flatnonzero(line) for line in (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))]
-    return tuple(slice(where[0], where[-1] + 1) if len(where) else slice(0, 1) for where in found)
+    occupied = [np.flatnonzero(line) for line in (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))]
+    return tuple(slice(where[0], where[-1] + 1) if len(where) else slice(0, 1) for where in occupied)

@@ -1,1 +1,1 @@
-"""Files, digests, tables, parallel work and the machine. Nothing here knows BraTS or nnU-Net."""
+"""Helpers for files, caching, tables, parallel work, memory and the machine. None depends on BraTS or nnU-Net."""

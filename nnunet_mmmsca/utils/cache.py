@@ -31,7 +31,7 @@ def digest(content: object) -> str:
 def format_1_digest(literal: str) -> str:
     """Return the SHA-256 of a Python literal, as some folder names and files of format 1 hold it.
 
-    Tests pin each use. Anything new takes `digest`.
+    Tests pin each use. New code should use `digest`.
     """
     return hashlib.sha256(literal.encode()).hexdigest()
 
@@ -52,7 +52,7 @@ def file_digest(*paths: Path) -> str:
 
 
 class Cache:
-    """Maps a description of everything that a result depends on to the result, which must fit in JSON."""
+    """A map from everything that a result depends on to the result, which must be JSON-serialisable."""
 
     def __init__(self, known: JsonObject) -> None:
         self.known = known
@@ -71,7 +71,7 @@ def cache_file(output: Path) -> Path:
 
 @contextmanager
 def cache_beside(output: Path) -> Iterator[Cache]:
-    """A run that fails also keeps what it computed."""
+    """Yield the cache stored beside `output`. New results are saved even if the block fails."""
     file = cache_file(output)
     cache = Cache(read_whole_json(file) or {})
     before = len(cache.known)

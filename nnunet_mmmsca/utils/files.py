@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Atomic writing of files and folders, scratch folders, and JSON files."""
 
 import json
 import os
@@ -25,7 +25,7 @@ JsonObject: TypeAlias = dict[str, Any]  # The plans, a dataset.json, or a part o
 
 @contextmanager
 def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
-    """Yield a path to write. It replaces `path` only if the block succeeds. Others may be writing a `shared` one."""
+    """Yield a path to write. It replaces `path` only if the block succeeds. `shared` allows concurrent writers."""
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial" if shared else f"{path.name}.partial")
     try:
         yield partial
@@ -87,7 +87,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_whole_json(path: Path) -> Any:
-    """None if it is not there, or if another program is writing it or was killed while it did."""
+    """Read a JSON file, or return None if it is missing or incomplete: still being written, or cut off by a kill."""
     try:
         return read_json(path)
     except (FileNotFoundError, MMSCAError):

@@ -1,4 +1,4 @@
-"""The machine and the software that a command runs on."""
+"""The machine and the software that a command runs on, and faster imports of large packages."""
 
 import atexit
 import gc
@@ -23,7 +23,7 @@ PACKAGES = (
 
 
 def usable_cores() -> int:
-    """The cores that this job may use, which on a cluster are fewer than the host's."""
+    """Return the number of cores that this job may use, which on a cluster is fewer than the host has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -45,7 +45,7 @@ def describe_software(*packages: str) -> str:
 
 @contextmanager
 def fast_imports() -> Iterator[None]:
-    """torch and nnU-Net make many lasting objects, which Python would search for garbage over and over."""
+    """Pause garbage collection, which would repeatedly scan the long-lived objects that torch and nnU-Net create."""
     gc.disable()
     modules = len(sys.modules)
     try:
@@ -53,5 +53,5 @@ def fast_imports() -> Iterator[None]:
     finally:
         if len(sys.modules) > modules:
             gc.freeze()
-            atexit.register(gc.unfreeze)  # Or the triton of torch 2.15 prints its objects as leaks.
+            atexit.register(gc.unfreeze)  # Otherwise the triton of torch 2.15 prints its objects as leaks.
         gc.enable()

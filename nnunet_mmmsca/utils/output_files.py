@@ -17,7 +17,7 @@ _FIRST_COLUMNS = (b"model,", b"case,region,", b"region,")
 
 
 class OutputFiles:
-    """Replaces only what it wrote and nobody has changed since, which a hidden file of digests beside `table` shows.
+    """Output files, overwritten only if unchanged since we wrote them. Their digests are hidden beside `table`.
 
     A file of ours that was edited is moved to `replaced/`. Anyone else's is refused or, with `move_others`, moved too.
     """
@@ -36,7 +36,7 @@ class OutputFiles:
             )
 
     def write(self, contents: Mapping[str, bytes], *, keep_earlier: bool = False) -> None:
-        """By path within the folder. Earlier output that is not among them would pass for this run's, so it goes."""
+        """Write `contents` by relative path. Remove other earlier output, which would be mistaken for this run's."""
         self.require_free(contents)
         edited = [
             name
@@ -47,19 +47,19 @@ class OutputFiles:
             if keep_earlier or _sha256(content) != self._digests.get(name)
         ]
         if edited:
-            aside = move_to_replaced(self._folder, edited)
-            log.warning("Kept in %s, since someone may have edited them: %s.", aside, format_names(edited, most=5))
+            backup = move_to_replaced(self._folder, edited)
+            log.warning("Kept in %s, since someone may have edited them: %s.", backup, format_names(edited, most=5))
         for name in self._digests.keys() - contents.keys():
             (self._folder / name).unlink(missing_ok=True)
         self._digests = {name: _sha256(content) for name, content in contents.items()}
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_json(self._record, self._digests, shared=True)  # First, so that a kill leaves no file unclaimed.
+        write_json(self._record, self._digests, shared=True)  # First, so that no file is unrecorded if we are killed.
         for name, content in contents.items():
             (self._folder / name).parent.mkdir(exist_ok=True)
             write_bytes(self._folder / name, content, shared=True)
 
     def remove(self, name: str) -> None:
-        """Or move it to `replaced/`, if it is not as we wrote it."""
+        """Delete a file, or move it to `replaced/` if it is not as we wrote it."""
         self._digests.setdefault(name, "")
         self.write({})
         self._record.unlink()
@@ -75,11 +75,11 @@ def move_to_replaced(folder: Path, names: Iterable[str]) -> Path:
     """Move these files to the first numbered folder in `replaced/` that has none of them, and return it."""
     names = list(names)
     candidates = (folder / REPLACED / str(number) for number in itertools.count(1))
-    aside = next(each for each in candidates if not any((each / name).exists() for name in names))
+    backup = next(each for each in candidates if not any((each / name).exists() for name in names))
     for name in names:
-        (aside / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).rename(aside / name)
-    return aside
+        (backup / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(backup / name)
+    return backup
 
 
 def _stays_within(name: Path) -> bool:

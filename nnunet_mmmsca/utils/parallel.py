@@ -1,4 +1,4 @@
-"""Work on many cases at once."""
+"""Processing many cases in threads, with a progress bar."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -38,12 +38,12 @@ def try_cases(
 def map_cases(
     work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, most: int = MAX_THREADS
 ) -> list[Result]:
-    """Reports every bad case together."""
+    """Map like `try_cases`, but raise one error that reports all the bad cases."""
     outcomes = try_cases(work, cases, title=title, most=most)
     raise_if_any([str(each) for each in outcomes if isinstance(each, MMSCAError)])
     return [each for each in outcomes if not isinstance(each, MMSCAError)]
 
 
 def progress_style() -> JsonObject:
-    """A live bar on a terminal, and in a job's log a line now and then."""
+    """Return tqdm's options: a live bar on a terminal, and an occasional line in a job's log."""
     return {"leave": False} if sys.stderr.isatty() else {"delay": 10, "mininterval": 10}

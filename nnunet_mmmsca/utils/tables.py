@@ -1,4 +1,4 @@
-"""Tables of text, and escaping that keeps users' text as text in Markdown, LaTeX and spreadsheets."""
+"""Text tables, number formats, and escaping of users' text for Markdown, LaTeX and spreadsheets."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -52,7 +52,7 @@ def escape_latex(text: str) -> str:
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    """A spreadsheet would run a cell that starts like a formula, so such a cell gets a leading apostrophe."""
+    """Return the table as CSV. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
     return table.map(_escape_formula).to_csv(index=False, lineterminator="\n", float_format="%.9g")
 
 
