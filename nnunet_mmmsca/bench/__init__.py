@@ -1,1 +1,1 @@
-"""Our speed beside the peer's, on this machine and in one run."""
+"""`mmsca bench`: speed and accuracy against nnU-Net and other baselines, measured together on this machine."""

@@ -32,12 +32,12 @@ from nnunet_mmmsca.utils.tables import format_numbers, markdown_table
 
 
 def bench_accuracy(*, models: Sequence[Path], folds: Sequence[int] | None = None, device: str | None = None) -> str:
-    """Predict each fold's validation cases with that fold, and compare with nnU-Net's masks. Returns Markdown."""
+    """Predict each fold's validation cases with that fold, compare with nnU-Net's masks, and return Markdown."""
     device = choose_device(device)
     header = ["Model", "Cases", "nnU-Net's sliding window", "mmsca predict", "Difference in points (95%)"]
-    each = [model for path in models for model in read_cross_validations([path], folds=folds)]
+    validated = [model for path in models for model in read_cross_validations([path], folds=folds)]
     caption = f"Mean Dice of WT, TC and ET, with mirroring and without post-processing. {describe_device(device)}."
-    return f"{caption}\n\n{markdown_table(header, [_row(model, device) for model in each])}"
+    return f"{caption}\n\n{markdown_table(header, [_row(model, device) for model in validated])}"
 
 
 def _row(model: CrossValidation, device: str) -> list[str]:
@@ -49,9 +49,9 @@ def _row(model: CrossValidation, device: str) -> list[str]:
             predict_cases(segmenter, _scans(model, fold, segmenter), OutputFolder(Path(scratch)))
         masks = find_masks(read_source(Path(scratch)), flag="the header")
         ours = _mean_dice([Pair(case, reference, masks[case]) for case, reference in model.references.items()])
-    theirs = _mean_dice(list(model.pairs.values()))
-    difference = format_difference(paired_difference(ours, theirs, model.cases))
-    return [model.folder.name, str(len(ours)), *format_numbers([theirs.mean(), ours.mean()], 4), difference]
+    baseline = _mean_dice(list(model.pairs.values()))
+    difference = format_difference(paired_difference(ours, baseline, model.cases))
+    return [model.folder.name, str(len(ours)), *format_numbers([baseline.mean(), ours.mean()], 4), difference]
 
 
 def _scans(model: CrossValidation, fold: int, segmenter: Segmenter) -> FoundCases:
@@ -77,7 +77,7 @@ def bench_adapt(
     draws: int = 1,
     device: str | None = None,
 ) -> str:
-    """Each draw adapts on other patients and scores the rest. Returns Markdown."""
+    """Adapt on different patients in each draw, score the remaining ones, and return the result as Markdown."""
     device, loaded = choose_device(device), TrainedModel.load(model, folds=folds)
     raw = next((folder for folder in loaded.folder.dataset_folders("nnUNet_raw") if folder.is_dir()), None)
     if raw is None:
@@ -86,9 +86,9 @@ def bench_adapt(
         tempfile.TemporaryDirectory(prefix="mmsca-bench-") as scratch,
         open_sources([source], output=Path(scratch)) as opened,
     ):
-        found = find_cases(opened, loaded, ConversionOptions()).cases
-        matches = match_patients(found, opened, dataset=raw, channels=loaded.channels)
-        cases = [case for case in found if not matches[case.name].in_dataset]
+        labelled = find_cases(opened, loaded, ConversionOptions()).cases
+        matches = match_patients(labelled, opened, dataset=raw, channels=loaded.channels)
+        cases = [case for case in labelled if not matches[case.name].in_dataset]
         patient = pd.Series({case.name: matches[case.name].patient for case in cases}, dtype=object)
         order = np.random.RandomState(SEED).permutation(patient.unique())
         if min(patients, draws) < 1 or len(order) < max(patients + 1, patients * draws):
@@ -97,12 +97,19 @@ def bench_adapt(
             )
         unadapted, rows, means = _dice_by_case(model, cases, loaded, device), [], []
         for draw in range(draws):
-            few = order[draw * patients : (draw + 1) * patients]
-            shown, scored = ([case for case in cases if (patient[case.name] in few) == side] for side in (True, False))
+            drawn = order[draw * patients : (draw + 1) * patients]
+            training, scored = (
+                [case for case in cases if (patient[case.name] in drawn) == is_training]
+                for is_training in (True, False)
+            )
             adapted, alone = (
                 _dice_by_case(
                     train_on(
-                        shown, loaded, Path(scratch, f"{draw}{from_scratch}"), device=device, from_scratch=from_scratch
+                        training,
+                        loaded,
+                        Path(scratch, f"{draw}{from_scratch}"),
+                        device=device,
+                        from_scratch=from_scratch,
                     ),
                     scored,
                     loaded,
@@ -110,13 +117,13 @@ def bench_adapt(
                 )
                 for from_scratch in (False, True)
             )
-            means.append([each.mean() for each in (unadapted[adapted.index], alone, adapted)])
-            gains = [format_points(means[-1][-1] - peer) for peer in means[-1][:2]]
+            means.append([dice.mean() for dice in (unadapted[adapted.index], alone, adapted)])
+            gains = [format_points(means[-1][-1] - baseline) for baseline in means[-1][:2]]
             rows.append([str(draw + 1), str(len(scored)), *(f"{mean:.3f}" for mean in means[-1]), *gains])
     table = pd.DataFrame(means)
     gains = [
-        format_difference(mean_interval(table[2] - table[peer], table.index.to_series(), comparisons=2))
-        for peer in (0, 1)
+        format_difference(mean_interval(table[2] - table[baseline], table.index.to_series(), comparisons=2))
+        for baseline in (0, 1)
     ]
     rows += [["All", "", *(f"{mean:.3f}" for mean in table.mean()), *gains]] if draws > 1 else []
     header = ["Draw", "Cases", "Unadapted", "On those alone", "Adapted", "Against unadapted", "Against alone"]

@@ -1,4 +1,4 @@
-"""`mmsca bench evaluate`: all our scores beside the `surface-distance` package's HD95 alone."""
+"""`mmsca bench evaluate`: the time of all our metrics against that of the `surface-distance` package's HD95 alone."""
 
 import tempfile
 import time
@@ -38,21 +38,27 @@ def bench_evaluate(*, reference: Path | None = None, prediction: Path | None = N
         folders = (reference, prediction) if reference and prediction else _generate(scratch)
         pairs = pair_masks(*map(read_source, folders), chill=True)
         ours, first = _timed(lambda: evaluate(*folders, scratch / "scores.csv", chill=True))
-        _, again = _timed(lambda: evaluate(*folders, scratch / "scores.csv", chill=True))
-        theirs, peer = _timed(lambda: {key: value for pair in pairs for key, value in _peer_hd95(pair).items()})
+        _, rerun = _timed(lambda: evaluate(*folders, scratch / "scores.csv", chill=True))
+        baseline_hd95, baseline = _timed(
+            lambda: {key: value for pair in pairs for key, value in _baseline_hd95(pair).items()}
+        )
     hd95 = ours.set_index(["case", "region"])["hd95"]
-    gap = max((abs(hd95[key] - value) for key, value in theirs.items()), default=0.0)
-    rows = {"surface-distance: HD95 only": peer, "mmsca evaluate: every score": first, "mmsca evaluate, rerun": again}
+    gap = max((abs(hd95[key] - value) for key, value in baseline_hd95.items()), default=0.0)
+    rows = {
+        "surface-distance: HD95 only": baseline,
+        "mmsca evaluate: every score": first,
+        "mmsca evaluate, rerun": rerun,
+    }
     table = markdown_table(
         ["Scorer", "Core-seconds a case", "Seconds a case", "Speed, by core-seconds"],
         [
-            [name, *format_numbers([core / len(pairs), wall / len(pairs)]), f"{peer[0] / core:.1f}×"]
+            [name, *format_numbers([core / len(pairs), wall / len(pairs)]), f"{baseline[0] / core:.1f}×"]
             for name, (core, wall) in rows.items()
         ],
     )
     return (
         f"{len(pairs)} {data} cases. {describe_machine('surface-distance', 'scipy', 'numpy')}.\n\n{table}\n\n"
-        f"The {len(theirs)} values of HD95 that both compute differ by at most {gap:.1e} mm."
+        f"The {len(baseline_hd95)} values of HD95 that both compute differ by at most {gap:.1e} mm."
     )
 
 
@@ -61,8 +67,8 @@ def _timed(work: Callable[[], Result]) -> tuple[Result, tuple[float, float]]:
     return work(), (time.process_time() - core, time.perf_counter() - wall)
 
 
-def _peer_hd95(pair: Pair) -> dict[tuple[str, str], float]:
-    """Regions that are absent from either mask are skipped, because the package fails on them under NumPy 2."""
+def _baseline_hd95(pair: Pair) -> dict[tuple[str, str], float]:
+    """Return `surface-distance`'s HD95. It fails under NumPy 2 on a region absent from a mask, so those are skipped."""
     reference = Volume.read(pair.reference.path)
     volumes = (
         (reference, pair.reference),
@@ -81,7 +87,7 @@ def _peer_hd95(pair: Pair) -> dict[tuple[str, str], float]:
 
 
 def _generate(scratch: Path) -> tuple[Path, Path]:
-    """Each prediction is its reference, shifted and strewn with false lesions."""
+    """Write phantom references and predictions. Each prediction is its reference, shifted, with false lesions added."""
     reference, prediction, random = scratch / "reference", scratch / "prediction", np.random.default_rng(0)
     write_phantoms(reference, count=GENERATED_CASES, shape=BRATS_SHAPE)
     prediction.mkdir()

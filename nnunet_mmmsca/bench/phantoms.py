@@ -1,4 +1,4 @@
-"""The data and the plan that a benchmark uses when it is given none."""
+"""The phantoms, plans and untrained models that a benchmark uses when it is given none."""
 
 import logging
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_on_phantoms(workspace: Workspace, options: StudyOptions) -> Experiment:
-    """The workspace must be claimed."""
+    """Generate, convert and plan phantoms of BraTS size. The caller must hold the workspace's lock."""
     log.info("Generating %d cases of BraTS size.", FOLDS)
     write_phantoms(workspace.root / "phantoms", count=FOLDS, shape=BRATS_SHAPE)
     prepare.convert_once(workspace, [read_source(workspace.root / "phantoms")], options)
@@ -30,7 +30,7 @@ def plan_on_phantoms(workspace: Workspace, options: StudyOptions) -> Experiment:
 
 
 def write_untrained(workspace: Workspace, experiment: Experiment, trainer: str, folds: Sequence[str]) -> Path:
-    """A model folder. The time that a network takes does not depend on its weights."""
+    """Write a model folder with random weights, which do not affect timing, and return its path."""
     plans, dataset = experiment.plans, experiment.dataset
     model = ModelFolder.named(workspace.root, trainer, plans.plans_name, experiment.name)
     for fold in map(model.fold, folds):

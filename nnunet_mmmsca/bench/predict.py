@@ -52,7 +52,7 @@ def bench_predict(
     mirror: bool = True,
     device: str | None = None,
 ) -> str:
-    """Time both commands on one case and, with `cases`, on that many more. Returns the result as Markdown."""
+    """Time both commands on one case and, with `cases`, on that many more. Return the result as Markdown."""
     if cases < 0:
         raise MMSCAError(f"--cases is at least 0, not {cases}.")
     device = choose_device(device)
@@ -62,7 +62,7 @@ def bench_predict(
             with scratch.claimed():
                 experiment = plan_on_phantoms(scratch, StudyOptions())
         used = model or write_untrained(scratch, experiment, trainer, folds)
-        segmenter = Segmenter(used, folds=folds, device="cpu", tiles=True)  # Refuses what the peer must not load.
+        segmenter = Segmenter(used, folds=folds, device="cpu", tiles=True)  # Refuses models nnU-Net must not load.
         counts, loaded = sorted({1, 1 + cases}), segmenter.models[0]
         shape = _write_inputs(segmenter, source or scratch.root / "phantoms", scratch.root, counts)
         commands = _commands(scratch, used, folds, device, mirror=mirror)
@@ -83,7 +83,7 @@ def bench_predict(
 
 
 def _write_inputs(segmenter: Segmenter, source: Path, root: Path, counts: Sequence[int]) -> tuple[int, ...]:
-    """Both commands read the same files, named as the peer needs. The cases repeat if there are too few."""
+    """Write both commands' inputs with nnU-Net's file names, repeating cases if needed. Return the last one's shape."""
     with open_sources([source], output=root / "unpacked") as sources:
         found = segmenter.find(sources)
         raise_if_any(list(found.problems.values()))
@@ -102,7 +102,7 @@ def _write_inputs(segmenter: Segmenter, source: Path, root: Path, counts: Sequen
 def _commands(
     scratch: Workspace, model: Path, folds: Sequence[str], device: str, *, mirror: bool
 ) -> dict[str, list[str]]:
-    """The peer finds a model only in `nnUNet_results`, by the parts of its name."""
+    """Return both commands. The model is linked into `nnUNet_results`, the only place where nnU-Net looks for it."""
     linked = ModelFolder.named(scratch.results, "Trainer", "Plans", "Configuration").path
     linked.parent.mkdir(parents=True, exist_ok=True)
     linked.symlink_to(model.absolute(), target_is_directory=True)
@@ -114,7 +114,7 @@ def _commands(
 
 
 def _time(name: str, command: list[str], scratch: Workspace, count: int) -> _Cost:
-    """The memory is that of the command and all its processes, sampled four times a second."""
+    """Measure a command's time, and the peak memory of it and its child processes, sampled four times a second."""
     log.info("Timing %s on %d cases.", name, count)
     program = shutil.which(command[0], path=sysconfig.get_path("scripts")) or command[0]
     arguments = [program, *command[1:], f"{scratch.root}/scans {count}", "-o", f"{scratch.root}/{name} {count}"]
@@ -133,10 +133,10 @@ def _time(name: str, command: list[str], scratch: Workspace, count: int) -> _Cos
     return _Cost(seconds, peak)
 
 
-def _agreement(theirs: Path, ours: Path, segmenter: Segmenter) -> float:
+def _agreement(baseline: Path, ours: Path, segmenter: Segmenter) -> float:
     same = labelled = 0
     schemes = segmenter.models[0].scheme.labels, segmenter.edition_for(None, wanted=None).labels
-    for path in theirs.glob("*.nii.gz"):
+    for path in baseline.glob("*.nii.gz"):
         one, other = (
             Volume.read(file).relabelled(labels, scheme="the model")
             for file, labels in zip((path, ours / path.name), schemes, strict=True)
@@ -146,13 +146,15 @@ def _agreement(theirs: Path, ours: Path, segmenter: Segmenter) -> float:
     return same / labelled if labelled else 1
 
 
-def _table(peer: list[_Cost], ours: list[_Cost], cases: int) -> str:
-    rows = {"Whole command, one case (s)": [costs[0].seconds for costs in (peer, ours)]}
+def _table(baseline: list[_Cost], ours: list[_Cost], cases: int) -> str:
+    rows = {"Whole command, one case (s)": [costs[0].seconds for costs in (baseline, ours)]}
     if cases:
-        rows[f"Each of {cases} more cases (s)"] = [(c[1].seconds - c[0].seconds) / cases for c in (peer, ours)]
-    for count, *both in zip((1, 1 + cases), peer, ours, strict=False):
+        rows[f"Each of {cases} more cases (s)"] = [(c[1].seconds - c[0].seconds) / cases for c in (baseline, ours)]
+    for count, *both in zip((1, 1 + cases), baseline, ours, strict=False):
         rows[f"Peak memory of the host, {count} cases (GiB)"] = [cost.peak_bytes / 2**30 for cost in both]
-    cells = [[title, f"{theirs:,.2f}", f"{own:,.2f}", f"{theirs / own:.2f}×"] for title, (theirs, own) in rows.items()]
+    cells = [
+        [title, f"{nnunet:,.2f}", f"{mmsca:,.2f}", f"{nnunet / mmsca:.2f}×"] for title, (nnunet, mmsca) in rows.items()
+    ]
     return markdown_table(["Measure", PEER, OURS, "Ratio"], cells)
 
 

@@ -1,4 +1,4 @@
-"""`mmsca bench train`: our trainers beside stock `nnUNetTrainer`."""
+"""`mmsca bench train`: the training speed of our trainers against stock `nnUNetTrainer`."""
 
 import logging
 import os
@@ -69,7 +69,7 @@ def bench_train(
 
 
 def _worker_counts(trainer: type, device: str) -> list[int]:
-    """Always with nnU-Net's default of 12, which it caps at the host's cores. On a CPU, workers slow the network."""
+    """Return the worker counts to try, always with nnU-Net's 12 (capped at the cores). Workers slow a CPU run."""
     if issubclass(trainer, EngineTrainer):
         return [0]
     cores = usable_cores()
@@ -116,8 +116,8 @@ def _table(timings: dict[str, list[Timing]], device: str) -> str:
         measures["Peak GPU memory (MiB)"] = lambda timing: timing.memory_bytes / 2**20
     rows = []
     for title, value in measures.items():
-        peer, *ours = map(value, best.values())
-        rows.append([title, f"{peer:,.1f}", *(f"{own:,.1f} ({peer / own:.2f}×)" for own in ours)])
+        baseline, *ours = map(value, best.values())
+        rows.append([title, f"{baseline:,.1f}", *(f"{figure:,.1f} ({baseline / figure:.2f}×)" for figure in ours)])
     tried = ", ".join(f"{_epoch(timing):,.1f} s with {timing.workers}" for timing in timings[PEER])
     note = f"A ratio is {PEER}'s figure over ours, at its best worker count. Its epoch took {tried} workers."
     return f"{markdown_table(['Measure', *best], rows)}\n\n{note}"

@@ -44,7 +44,7 @@ class Timing:
 
 
 def measure(job: Job) -> list[Timing]:
-    """Threads and cuDNN are set as `nnUNetv2_train` sets them."""
+    """Time the trainer at each worker count, with threads and cuDNN set as `nnUNetv2_train` sets them."""
     torch.set_num_threads(usable_cores() if job.device == "cpu" else 1)
     torch.backends.cudnn.benchmark = True
     device = torch.device(job.device)
@@ -73,7 +73,7 @@ def _with_loaders(trainer: nnUNetTrainer, seconds: float, *, first: bool) -> tup
 
     trainer.network.train()
     if first:
-        train()  # Compiles.
+        train()  # The first step compiles the network.
     _mean_seconds(train, device, seconds=seconds, at_most=WARM_UP_ITERATIONS, at_least=1)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

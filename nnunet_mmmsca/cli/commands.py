@@ -1,4 +1,4 @@
-"""Each command is one call. Imports wait until here, so that `--help` answers at once."""
+"""One function per command. Heavy imports are deferred to these functions, so that `--help` answers at once."""
 
 import importlib
 from argparse import Namespace
@@ -24,12 +24,12 @@ def study(arguments: Namespace) -> None:
         arguments.preset = arguments.preset or "tiny"
     for name, values in PAPER_GRID.items() if arguments.grid else ():
         setattr(arguments, name, getattr(arguments, name) or values)
-    arguments.conversion = _filled(ConversionOptions, arguments)
-    options = _filled(StudyOptions, arguments)
-    asked = {each.name: value for each in fields(Cluster) if (value := getattr(arguments, each.name))}
-    if asked and not arguments.slurm:
-        raise MMSCAError(f"--{next(iter(asked))} goes with --slurm.")
-    cluster = Cluster(**asked)
+    arguments.conversion = _from_arguments(ConversionOptions, arguments)
+    options = _from_arguments(StudyOptions, arguments)
+    cluster_options = {field.name: value for field in fields(Cluster) if (value := getattr(arguments, field.name))}
+    if cluster_options and not arguments.slurm:
+        raise MMSCAError(f"--{next(iter(cluster_options))} goes with --slurm.")
+    cluster = Cluster(**cluster_options)
 
     with fast_imports():
         from nnunet_mmmsca.study.study import demo_source, run_study, submit_study
@@ -48,14 +48,14 @@ def convert(arguments: Namespace) -> None:
     with fast_imports():
         from nnunet_mmmsca.brats.convert import convert
 
-    options = _filled(ConversionOptions, arguments)
+    options = _from_arguments(ConversionOptions, arguments)
     print(
         convert(arguments.sources, arguments.dataset_id, labels=arguments.labels, name=arguments.name, options=options)
     )
 
 
 def configure(arguments: Namespace) -> None:
-    config = _filled(RunConfig, arguments)
+    config = _from_arguments(RunConfig, arguments)
 
     with fast_imports():
         from nnunet_mmmsca.nnunet.plans import configure
@@ -147,9 +147,9 @@ def doctor(arguments: Namespace) -> None:
     print("No problems found.")
 
 
-def _filled(kind: type[Options], arguments: Namespace) -> Options:
+def _from_arguments(kind: type[Options], arguments: Namespace) -> Options:
     """Make a dataclass from the flags that have its fields' names."""
-    return kind(**{each.name: getattr(arguments, each.name) for each in fields(kind) if each.name in arguments})
+    return kind(**{field.name: getattr(arguments, field.name) for field in fields(kind) if field.name in arguments})
 
 
 def _options(arguments: Namespace) -> JsonObject:

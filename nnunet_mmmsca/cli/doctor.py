@@ -1,4 +1,4 @@
-"""Checks an installation."""
+"""`mmsca doctor`: check the installation."""
 
 import os
 import platform
@@ -50,10 +50,10 @@ def _nnunet(diagnosis: Diagnosis) -> None:
 
     diagnosis.facts["nnU-Net"] = f"{metadata.version('nnunetv2')} at {nnunetv2.__path__[0]}"
     command = shutil.which("nnUNetv2_train")
-    ours = Path(sysconfig.get_path("scripts"))
-    diagnosis.facts["nnUNetv2_train"] = command or f"not on PATH; activate the environment, or look in {ours}"
-    if command and (own := shutil.which("nnUNetv2_train", path=ours)) and not Path(command).samefile(own):
-        diagnosis.facts["nnUNetv2_train"] += f" (not this environment's {own}; another may not find our trainers)"
+    scripts = Path(sysconfig.get_path("scripts"))
+    diagnosis.facts["nnUNetv2_train"] = command or f"not on PATH; activate the environment, or look in {scripts}"
+    if command and (expected := shutil.which("nnUNetv2_train", path=scripts)) and not Path(command).samefile(expected):
+        diagnosis.facts["nnUNetv2_train"] += f" (not this environment's {expected}; another may not find our trainers)"
 
 
 def _device(diagnosis: Diagnosis) -> None:
@@ -76,12 +76,12 @@ def _trainers(diagnosis: Diagnosis) -> None:
             f"{DISTRIBUTION} with pip, or set {discovery.VARIABLE}={discovery.SEARCH_PATH}"
         )
         return
-    found = {name: search_as_nnunet(name) for name in trainers.__all__}
-    ours = [name for name, trainer in found.items() if trainer is getattr(trainers, name)]
+    resolved = {name: search_as_nnunet(name) for name in trainers.__all__}
+    ours = [name for name, trainer in resolved.items() if trainer is getattr(trainers, name)]
     diagnosis.facts["Trainers"] = ", ".join(ours)
     diagnosis.problems += [
         f"nnU-Net finds another {name} first, in the module {trainer.__module__}. Remove or rename it."
-        for name, trainer in found.items()
+        for name, trainer in resolved.items()
         if name not in ours
     ]
 

@@ -1,4 +1,4 @@
-"""Runs a command, and turns a failure into one message and an exit code."""
+"""The entry point of `mmsca`: run a command, and turn a failure into one message and an exit code."""
 
 import logging
 import signal

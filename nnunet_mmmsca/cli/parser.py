@@ -74,7 +74,7 @@ def _study(parser: ArgumentParser) -> None:
     )
     add("--optimizer", dest="optimizers", nargs="+", choices=OPTIMIZERS, default=(), help=_GRID)
     add("--lr", dest="rates", nargs="+", type=float, default=(), metavar="RATE", help=_GRID)
-    add("--batch", dest="batches", nargs="+", type=int, default=(), metavar="N", help=f"patches an update; {_GRID}")
+    add("--batch", dest="batches", nargs="+", type=int, default=(), metavar="N", help=f"patches per update; {_GRID}")
     add("--grid", action="store_true", help="the paper's 3 optimisers, 3 rates and 3 batches, where none are given")
     add("--subsets", action="store_true", help="also score each model with all 15 subsets of the sequences")
     add(
@@ -89,20 +89,20 @@ def _study(parser: ArgumentParser) -> None:
     add("--pretrain", action="store_true", help="also train each model after pre-training on its fold's training scans")
     add("--test", nargs="+", type=Path, default=(), metavar="SRC", help="also score each fold ensemble on these")
     for flag, dest in (("edition", "test_editions"), ("label-map", "test_label_maps")):
-        add(f"--test-{flag}", dest=dest, action="append", default=[], metavar="VALUE", help=f"--{flag}, for those")
+        add(f"--test-{flag}", dest=dest, action="append", default=[], metavar="VALUE", help=f"--{flag}, for --test")
     add("--ensemble", action="store_true", help="add a row for the models' ensemble")
     _conversion(parser)
     add = parser.add_argument_group("on a cluster").add_argument
     add("--slurm", action="store_true", help="submit a job for each run and one for the report, and return")
     add("--partition", metavar="NAME")
-    add("--time", metavar="LIMIT", help=f"of a job, which then requeues and resumes (default: {Cluster().time})")
+    add("--time", metavar="LIMIT", help=f"per job, which then requeues and resumes (default: {Cluster().time})")
     add("--account", metavar="NAME")
     add(
         "--sbatch",
         nargs="+",
         action="extend",
         metavar="KEY=VALUE",
-        help="its other options (default: gres=gpu:1 cpus-per-task=12 mem=48G)",
+        help="other options for sbatch (default: gres=gpu:1 cpus-per-task=12 mem=48G)",
     )
 
 
@@ -140,7 +140,7 @@ def _conversion(parser: ArgumentParser) -> None:
     add(
         "--similar-names",
         choices=get_args(SimilarNames),
-        help="whose scans cases such as P1_a and P1_b are, if nothing else tells",
+        help="whether cases such as P1_a and P1_b are one patient's, if nothing else tells",
     )
     _unprepared(parser)
 
@@ -151,12 +151,12 @@ def _unprepared(parser: ArgumentParser) -> None:
 
 
 def _labels(parser: ArgumentParser) -> None:
-    each = "; once for all sources, or once for each with auto where none is needed"
+    usage = "; once for all sources, or once for each with auto where none is needed"
     for flag, dest, metavar, summary in (
         ("--edition", "editions", "NAME", "such as 2021, 2023-MEN or 2024, if the names do not tell"),
         ("--label-map", "label_maps", "MAP", "such as 1=necrosis,2=oedema,4=enhancing"),
     ):
-        parser.add_argument(flag, dest=dest, action="append", default=[], metavar=metavar, help=summary + each)
+        parser.add_argument(flag, dest=dest, action="append", default=[], metavar=metavar, help=summary + usage)
 
 
 def _configure(parser: ArgumentParser) -> None:
@@ -170,9 +170,9 @@ def _configure(parser: ArgumentParser) -> None:
     add("--label-fraction", type=float, default=1, metavar="SHARE", help="train on this share of a fold's patients")
     add("--optimizer", choices=OPTIMIZERS)
     add("--lr", dest="initial_lr", type=float, metavar="RATE")
-    add("--batch", dest="patches_per_update", type=int, metavar="N", help="patches an update, by accumulation")
+    add("--batch", dest="patches_per_update", type=int, metavar="N", help="patches per update, by accumulation")
     add("--set-aside", type=float, metavar="SHARE", help="validate each epoch on this share of the training patients")
-    add("--patience", type=int, metavar="N", help="stop after so many epochs without a gain on those")
+    add("--patience", type=int, metavar="N", help="stop after N epochs without a gain on the set-aside patients")
 
 
 def _pretrain(parser: ArgumentParser) -> None:
@@ -182,7 +182,9 @@ def _pretrain(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="FILE.pth")
     add("-p", dest="plans", default="nnUNetPlans", help="default: %(default)s")
     add("-c", dest="configuration", default="3d_fullres", help="default: %(default)s")
-    add("-tr", dest="trainer", default="MMSCATrainer", metavar="NAME", help="whose network (default: %(default)s)")
+    add(
+        "-tr", dest="trainer", default="MMSCATrainer", metavar="NAME", help="selects the network (default: %(default)s)"
+    )
     add(
         "-f",
         dest="fold",
@@ -225,7 +227,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("-f", "--folds", nargs="+", metavar="N", help="numbers, or all for fold_all (default: every finished fold)")
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring: an eighth of the networks' work")
-    add("--name", metavar="CASE", help="of that case (default: from the name of its first file)")
+    add("--name", metavar="CASE", help="the name of that one case (default: from the name of its first file)")
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="gets CASE.nii.gz and volumes.csv")
     add("-chk", dest="checkpoint", default=FINAL_CHECKPOINT, metavar="NAME", help="default: %(default)s")
     add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
@@ -233,9 +235,9 @@ def _predict(parser: ArgumentParser) -> None:
     add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")
     _unprepared(parser)
     for flag, extra, summary in (
-        ("--save_probabilities", "probabilities", "of WT, TC and ET"),
+        ("--save_probabilities", "probabilities", "the probabilities of WT, TC and ET"),
         ("--disagreement", "disagreement", "the percentage of folds that differ from the ensemble"),
-        ("--overlay", "overlays", "a picture of the mask on the scan"),
+        ("--overlay", "overlays", "an image of the mask on the scan"),
     ):
         add(flag, dest="extras", action="append_const", const=extra, default=[], help=f"{summary}, in DIR/{extra}")
 
@@ -272,7 +274,7 @@ def _compare(parser: ArgumentParser) -> None:
 
 def _bench(parser: ArgumentParser) -> None:
     subjects = parser.add_subparsers(title="what to time", dest="subject", required=True, metavar="WHAT")
-    summary = "A trainer beside nnUNetTrainer at its best worker count, loading included."
+    summary = "Time a trainer against nnUNetTrainer at its best worker count, loading included."
     add = subjects.add_parser("train", help=summary, description=summary).add_argument
     add("-d", dest="dataset_id", type=int, metavar="ID", help="a preprocessed dataset (default: full-size phantoms)")
     add("-p", dest="plans", default="nnUNetPlans", help="with -d (default: %(default)s)")
@@ -282,7 +284,7 @@ def _bench(parser: ArgumentParser) -> None:
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
     add("--seconds", type=float, default=15, help="the length of each timing (default: %(default)s)")
 
-    summary = "mmsca predict beside nnUNetv2_predict: the whole commands, from files to files."
+    summary = "Time mmsca predict against nnUNetv2_predict: the complete commands, from files to files."
     add = subjects.add_parser("predict", help=summary, description=summary).add_argument
     add("source", nargs="?", type=Path, metavar="SRC", help="default: generated scans of BraTS size")
     add("-m", dest="model", type=Path, metavar="MODEL_DIR", help="default: an untrained one of full size")
@@ -292,13 +294,13 @@ def _bench(parser: ArgumentParser) -> None:
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 
-    summary = "The Dice of mmsca predict beside that of nnU-Net's sliding window, on a model's validation cases."
+    summary = "The Dice of mmsca predict against that of nnU-Net's sliding window, on a model's validation cases."
     add = subjects.add_parser("accuracy", help=summary, description=summary).add_argument
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="cross-validated, with its dataset in nnUNet_raw")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: every finished fold")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 
-    summary = "The Dice of mmsca adapt beside the unadapted model and one that is trained on the few cases alone."
+    summary = "The Dice of mmsca adapt against the unadapted model and one that is trained on the few cases alone."
     add = subjects.add_parser("adapt", help=summary, description=summary).add_argument
     add("source", type=Path, metavar="SRC", help="labelled cases of the new site")
     add("-m", dest="model", type=Path, required=True, metavar="MODEL_DIR", help="with its dataset in nnUNet_raw")
@@ -307,14 +309,14 @@ def _bench(parser: ArgumentParser) -> None:
     add("--draws", type=int, default=1, metavar="N", help="repeat with other patients (default: %(default)s)")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 
-    summary = "Parameters, FLOPs, memory and time a scan, for each trainer's network on one plan."
+    summary = "Parameters, FLOPs, memory and time per scan, for each trainer's network on one plan."
     add = subjects.add_parser("models", help=summary, description=summary).add_argument
     add("-tr", "--trainers", nargs="+", default=["rivals"], metavar="NAME", help="default: the set rivals")
     add("--preset", choices=PRESETS, help="shrink the plan, as in a study")
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 
-    summary = "mmsca evaluate beside the surface-distance package on whole volumes."
+    summary = "Time mmsca evaluate against the surface-distance package on whole volumes."
     add = subjects.add_parser("evaluate", help=summary, description=summary).add_argument
     add("reference", nargs="?", type=Path, metavar="REFERENCE", help="default: generated masks of BraTS size")
     add("prediction", nargs="?", type=Path, metavar="PREDICTION")

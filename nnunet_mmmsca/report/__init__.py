@@ -1,1 +1,1 @@
-"""The comparison report."""
+"""The report that compares cross-validated models: its summary, tables and figures."""

@@ -1,4 +1,4 @@
-"""From results folders to the report's files."""
+"""`mmsca compare`: score nnU-Net results folders, and write the report's files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _PAGES = ("tables.tex", "report.md", "report.html", "scans.html")
 
 @dataclass(frozen=True)
 class ExtraResults:
-    """The scores of a further experiment."""
+    """The scores and tables of an additional experiment: a grid, a test set or subsets of the sequences."""
 
     file: ExtraFile
     rows: pd.DataFrame
@@ -38,7 +38,7 @@ class Report:
     cautions: Sequence[str]
     sections: Sequence[Table | RenderedFigure]
     cases: Table
-    scans: RenderedFigure  # It has a page of its own, so that the report can be passed on.
+    scans: RenderedFigure  # On a separate page, so that the report can be shared without patients' scans.
 
 
 def compare(
@@ -69,18 +69,16 @@ def compare(
 def render_report(
     comparison: Comparison, extras: Sequence[ExtraResults] = (), *, record: JsonObject | None = None
 ) -> dict[str, bytes]:
-    """The content of each file, by its path within the report's folder."""
+    """Return the content of each of the report's files, by its path within the report's folder."""
     if (scores := experiments.gather_subsets(comparison)) is not None:
         extras = [*extras, ExtraResults("subsets.csv", scores, experiments.missing_sequences(scores, comparison.cases))]
     report = _build(comparison, [table for extra in extras for table in extra.tables], record or {})
     rows: dict[str, pd.DataFrame] = {"cases.csv": comparison.runs, **{extra.file: extra.rows for extra in extras}}
-    pictures, templates = (
-        [each for each in (*report.sections, report.scans) if isinstance(each, RenderedFigure)],
-        _templates(),
-    )
+    rendered = [each for each in (*report.sections, report.scans) if isinstance(each, RenderedFigure)]
+    templates = _templates()
     return (
         {name: to_csv(table).encode() for name, table in rows.items()}
-        | {f"figures/{each.name}.{kind}": getattr(each, kind) for each in pictures for kind in ("svg", "pdf")}
+        | {f"figures/{each.name}.{kind}": getattr(each, kind) for each in rendered for kind in ("svg", "pdf")}
         | {name: templates.get_template(name).render(report=report).encode() for name in _PAGES}
     )
 

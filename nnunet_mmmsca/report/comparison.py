@@ -1,4 +1,4 @@
-"""Everything that a report is made from."""
+"""Scoring several cross-validated models on the same cases, which gives the data for a report."""
 
 import logging
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Comparison:
 
     Attributes:
         repeats: Each model's cross-validation for every seed.
-        runs: What `cases.csv` holds.
+        runs: The rows of `cases.csv`.
         curves: The first seed's precision-recall curves.
         sizes: The parameters and FLOPs.
         trials: The scores of post-processing for every seed, if the labels are BraTS's.
@@ -41,7 +41,7 @@ class Comparison:
 
     @property
     def models(self) -> list[CrossValidation]:
-        """The first seed of each."""
+        """The cross-validation of each model's first seed."""
         return [first for first, *_ in self.repeats.values()]
 
     @property
@@ -58,7 +58,7 @@ class Comparison:
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """By model, case and region: the mean over seeds."""
+        """The scores by model, case and region, averaged over the seeds."""
         if "seed" not in self.runs:
             return self.runs
         return (
@@ -73,18 +73,18 @@ class Comparison:
 
     @cached_property
     def regions(self) -> list[str]:
-        """WT, TC, ET and any RC, or another dataset's own labels."""
+        """The scored regions: WT, TC, ET and any RC, or another dataset's own labels."""
         return [region for region in self.scores["region"].unique() if region not in TISSUES]
 
     @cached_property
     def averaged(self) -> list[str]:
-        """The regions in a mean. A cavity is no tumour, and would score 1 in every case from before treatment."""
+        """The regions that enter a mean. The cavity is not tumour, and would score 1 in every pre-treatment case."""
         return list(REGIONS) if self.regions == [*REGIONS, *CAVITY] else self.regions
 
     def by_case(self, name: str, measure: str) -> pd.DataFrame:
-        """One row per case, in the order of `cases`, with a column for each region and one for their mean."""
-        own = self.scores[self.scores["model"] == name]
-        wide = own.pivot(index="case", columns="region", values=measure).loc[self.cases.index, self.regions]
+        """Return one row per case, in the order of `cases`, with a column for each region and one for their mean."""
+        rows = self.scores[self.scores["model"] == name]
+        wide = rows.pivot(index="case", columns="region", values=measure).loc[self.cases.index, self.regions]
         return pd.concat([wide, wide[self.averaged].mean(axis=1).rename(MEAN)], axis=1)
 
     @cached_property
@@ -94,22 +94,22 @@ class Comparison:
         return {name: self.by_case(name, "dice") - self.by_case(baseline, "dice") for name in others}
 
     def training_hours(self, name: str) -> float:
-        """Of one fold, on average. NaN without logs."""
+        """Return the mean training time of one fold, or NaN without logs."""
         return self.repeats[name][0].history.groupby("fold")["hours"].max().mean()
 
     def by_seed(self, name: str, regions: Sequence[str]) -> pd.DataFrame:
-        """Each case's mean Dice over these regions, with a column for each seed."""
-        own = self.runs[(self.runs["model"] == name) & self.runs["region"].isin(regions)]
-        seeds = own["seed"].fillna(-1) if "seed" in own else pd.Series(0, own.index)
-        return own.groupby(["case", seeds])["dice"].mean().unstack()
+        """Return each case's mean Dice over these regions, with a column for each seed."""
+        rows = self.runs[(self.runs["model"] == name) & self.runs["region"].isin(regions)]
+        seeds = rows["seed"].fillna(-1) if "seed" in rows else pd.Series(0, rows.index)
+        return rows.groupby(["case", seeds])["dice"].mean().unstack()
 
     def difference(self, name: str, other: str, *, comparisons: int, region: str | None = None) -> Difference:
-        ours, theirs = (self.by_seed(each, [region] if region else self.averaged) for each in (name, other))
-        return paired_difference(ours, theirs, self.cases, comparisons=comparisons)
+        scores, other_scores = (self.by_seed(each, [region] if region else self.averaged) for each in (name, other))
+        return paired_difference(scores, other_scores, self.cases, comparisons=comparisons)
 
     @cached_property
     def differences(self) -> dict[str, list[Difference]]:
-        """From the baseline: for each region, and last for their mean."""
+        """Each other model's difference from the baseline: one for each region, then one for their mean."""
         against = partial(self.difference, other=self.names[0], comparisons=len(self.gains))
         return {name: [against(name, region=region) for region in (*self.regions, None)] for name in self.gains}
 

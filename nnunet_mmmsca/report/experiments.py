@@ -1,4 +1,4 @@
-"""The tables of the paper's experiments and of ours. Each has rows only if the comparison holds its models."""
+"""The tables and figures of the experiments. Each is empty unless the comparison holds that experiment's models."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,17 +13,17 @@ from nnunet_mmmsca.scoring.statistics import format_difference, paired_differenc
 from nnunet_mmmsca.training.names import ABLATION, CONTROL, FULL_MODEL, RIVALS
 from nnunet_mmmsca.utils.tables import Table, format_numbers
 
-_WHOLE = " ".join(CHANNELS)
+_ALL_SEQUENCES = " ".join(CHANNELS)
 _COLUMNS = ["case", "sequences", "region", "dice"]
 
 
 def ablation(comparison: Comparison) -> Table:
     names = _by_trainer(comparison, list(ABLATION))
-    shown = names if names.keys() > {CONTROL, FULL_MODEL} else {}
+    listed = names if names.keys() > {CONTROL, FULL_MODEL} else {}
     rows = [
         [name, ABLATION[trainer], *format_numbers(comparison.by_case(name, "dice").mean())]
         + [_difference_cell(comparison, name, names[other], among=len(names)) for other in (CONTROL, FULL_MODEL)]
-        for trainer, name in shown.items()
+        for trainer, name in listed.items()
     ]
     return Table(
         "Ablation",
@@ -36,12 +36,12 @@ def ablation(comparison: Comparison) -> Table:
 
 def rivals(comparison: Comparison) -> Table:
     names = _by_trainer(comparison, [FULL_MODEL, *RIVALS])
-    shown = [model.name for model in _peers(comparison) if FULL_MODEL in names and len(names) > 1]
+    listed = [model.name for model in _fully_supervised(comparison) if FULL_MODEL in names and len(names) > 1]
     rows = []
-    for name in shown:
+    for name in listed:
         size, hd95 = comparison.sizes[name], comparison.by_case(name, "hd95")[MEAN].mean()
         counts = [f"{size[0] / 1e6:.1f}", f"{size[1] / 1e9:,.1f}"] if size else ["", ""]
-        gap = _difference_cell(comparison, name, names[FULL_MODEL], among=len(shown))
+        gap = _difference_cell(comparison, name, names[FULL_MODEL], among=len(listed))
         rows.append([name, *counts, *format_numbers(comparison.by_case(name, "dice").mean()), f"{hd95:.1f}", gap])
     return Table(
         "Rivals",
@@ -56,8 +56,8 @@ def seeds(comparison: Comparison) -> Table:
     rows = []
     if "seed" in comparison.runs:
         runs = comparison.runs[comparison.runs["region"].isin(comparison.averaged)]
-        for name, own in runs.groupby("model", sort=False):
-            means = own.groupby("seed", dropna=False)["dice"].mean()
+        for name, scores in runs.groupby("model", sort=False):
+            means = scores.groupby("seed", dropna=False)["dice"].mean()
             spread = f"{100 * means.std():.2f}" if len(means) > 1 else ""
             rows.append([str(name), ", ".join(format_numbers(means)), *format_numbers([means.mean()]), spread])
     return Table(
@@ -70,7 +70,7 @@ def seeds(comparison: Comparison) -> Table:
 
 
 def grid(losses: pd.DataFrame) -> Table:
-    """`losses` has a row for each model, setting and fold."""
+    """Tabulate a grid search. `losses` has a row for each model, setting and fold."""
     keys = ["model", "optimizer", "rate", "batch"]
     groups = sorted(losses.groupby(keys), key=lambda group: (group[0][0], group[1]["loss"].mean()))
     return Table(
@@ -80,39 +80,43 @@ def grid(losses: pd.DataFrame) -> Table:
         "A loss of inf means that a run diverged.",
         ["Model", "Optimiser", "Rate", "Batch", "Mean loss", "Chosen in folds"],
         [
-            [*map(str, key), *format_numbers([own["loss"].mean()], 4), ", ".join(map(str, own["fold"][own["chosen"]]))]
-            for key, own in groups
+            [
+                *map(str, key),
+                *format_numbers([runs["loss"].mean()], 4),
+                ", ".join(map(str, runs["fold"][runs["chosen"]])),
+            ]
+            for key, runs in groups
         ],
         text_columns=2,
     )
 
 
 def test_sets(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
-    """`cases` has the `set`, `patient` and `seen` of each case, and `scores` the rows of the unseen ones."""
+    """Tabulate the test sets. `cases` has each case's `set`, `patient` and `seen`; `scores` has the unseen cases."""
     rows = []
-    for label, own in cases.groupby("set"):
-        counts = [str((~own["seen"]).sum()), str(own["seen"].sum())]
-        if own["seen"].all():
+    for label, set_cases in cases.groupby("set"):
+        counts = [str((~set_cases["seen"]).sum()), str(set_cases["seen"].sum())]
+        if set_cases["seen"].all():
             rows.append(
                 [str(label), "No score: every patient was seen in training", *counts, *[""] * (len(REGIONS) + 2)]
             )
             continue
         tumour = scores[(scores["set"] == label) & scores["region"].isin(REGIONS)]
         models = dict(list(tumour.groupby("model", sort=False)))
-        by_seed = {name: each.pivot_table("dice", "case", "folder") for name, each in models.items()}
-        baseline, ensembles = next(iter(models)), own.assign(fold=0)  # A seed's folds are one ensemble.
-        for name, each in models.items():
-            dice = each.groupby("region")["dice"].mean()[list(REGIONS)]
-            found = name != baseline and paired_difference(
-                by_seed[name], by_seed[baseline], ensembles, comparisons=len(models) - 1
-            )
+        by_seed = {name: model_rows.pivot_table("dice", "case", "folder") for name, model_rows in models.items()}
+        baseline, ensembles = next(iter(models)), set_cases.assign(fold=0)  # A seed's folds are one ensemble.
+        for name, model_rows in models.items():
+            dice = model_rows.groupby("region")["dice"].mean()[list(REGIONS)]
+            difference = None
+            if name != baseline:
+                difference = paired_difference(by_seed[name], by_seed[baseline], ensembles, comparisons=len(models) - 1)
             rows.append(
                 [
                     str(label),
                     str(name),
                     *counts,
                     *format_numbers([*dice, dice.mean()]),
-                    format_difference(found) if found else "",
+                    format_difference(difference) if difference else "",
                 ]
             )
     return Table(
@@ -127,8 +131,8 @@ def test_sets(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
     )
 
 
-def _peers(comparison: Comparison) -> list[CrossValidation]:
-    """Those that had the most labels and no pre-training."""
+def _fully_supervised(comparison: Comparison) -> list[CrossValidation]:
+    """Return the models that had the most labels and no pre-training."""
     most = max(model.label_fraction for model in comparison.models)
     return [
         model for model in comparison.models if model.label_fraction == most and not model.folder.setting("pretrained")
@@ -136,8 +140,8 @@ def _peers(comparison: Comparison) -> list[CrossValidation]:
 
 
 def _by_trainer(comparison: Comparison, trainers: Sequence[str]) -> dict[str, str]:
-    """The name of each trainer's first model among the peers."""
-    first = {model.folder.trainer: model.name for model in reversed(_peers(comparison))}
+    """Return the name of each trainer's first model among those of `_fully_supervised`."""
+    first = {model.folder.trainer: model.name for model in reversed(_fully_supervised(comparison))}
     return {trainer: first[trainer] for trainer in trainers if trainer in first}
 
 
@@ -150,14 +154,14 @@ def _difference_cell(comparison: Comparison, name: str, other: str, *, among: in
 def few_labels(comparison: Comparison) -> Table:
     models = _label_budgets(comparison)
     named = {(each.trainer, each.share, each.pretrained): each.name for each in models.itertuples()}
-    pairs = [
-        {name: other for key, name in named.items() if (other := named.get(peer(*key))) not in (None, name)}
-        for peer in (lambda t, share, _: (t, share, False), lambda t, _, pretrained: (t, 1, pretrained))
+    baselines = [
+        {name: other for key, name in named.items() if (other := named.get(baseline_key(*key))) not in (None, name)}
+        for baseline_key in (lambda t, share, _: (t, share, False), lambda t, _, pretrained: (t, 1, pretrained))
     ]
     rows = [
         [str(trainer), "pre-trained" if pretrained else "from scratch", _percent(share)]
         + format_numbers(comparison.by_case(name, "dice").mean())
-        + [_difference_cell(comparison, name, each.get(name, name), among=len(each) + 1) for each in pairs]
+        + [_difference_cell(comparison, name, each.get(name, name), among=len(each) + 1) for each in baselines]
         for (trainer, share, pretrained), name in named.items()
     ]
     return Table(
@@ -177,9 +181,9 @@ def label_efficiency(comparison: Comparison) -> RenderedFigure | None:
     figure, axes = make_panels(columns := [MEAN, *comparison.regions])
     lines = models.groupby(models["trainer"] + models["pretrained"].map({True: ", pre-trained", False: ""}), sort=False)
     colour = model_colours([str(label) for label, _ in lines])
-    for label, own in lines:
+    for label, group in lines:
         dice = pd.DataFrame(
-            {m.share: comparison.by_case(m.name, "dice").mean() for m in own.itertuples()}
+            {m.share: comparison.by_case(m.name, "dice").mean() for m in group.itertuples()}
         ).T.sort_index()
         for panel, column in zip(axes, columns, strict=True):
             panel.plot(dice[column], "o-", color=colour[str(label)], markersize=4, linewidth=1.2)
@@ -195,7 +199,7 @@ def label_efficiency(comparison: Comparison) -> RenderedFigure | None:
 
 
 def _label_budgets(comparison: Comparison) -> pd.DataFrame:
-    """Empty unless one of them had fewer labels or was pre-trained."""
+    """Return each model's label fraction and pre-training, or no rows if none had fewer labels or was pre-trained."""
     kinds = {model.name: model.folder.without("label_fraction", "pretrained") for model in comparison.models}
     uses = Counter({kind.name: kind.trainer for kind in kinds.values()}.values())
     labels = {name: kind.trainer if uses[kind.trainer] == 1 else kind.name for name, kind in kinds.items()}
@@ -217,19 +221,19 @@ def _percent(share: float) -> str:
 
 
 def gather_subsets(comparison: Comparison) -> pd.DataFrame | None:
-    """Of the models that have them for every fold and seed, as means over the seeds."""
+    """Return the subset scores, averaged over seeds, of the models that have them for every fold and seed."""
     rows = []
     for name, repeats in comparison.repeats.items():
-        found = [fold.subset_scores() for model in repeats for fold in model.fold_folders]
-        rows += [] if None in found else [(name, *row) for each in found for row in each or ()]
+        by_fold = [fold.subset_scores() for model in repeats for fold in model.fold_folders]
+        rows += [] if None in by_fold else [(name, *row) for scores in by_fold for row in scores or ()]
     table = pd.DataFrame(rows, columns=["model", *_COLUMNS])
     return table.groupby(["model", *_COLUMNS[:-1]], sort=False, as_index=False).mean() if rows else None
 
 
 def missing_sequences(scores: pd.DataFrame, cases: pd.DataFrame) -> list[Table]:
     dice = {
-        str(name): own.pivot_table("dice", ["sequences", "case"], "region")[list(REGIONS)]
-        for name, own in scores.groupby("model", sort=False)
+        str(name): rows.pivot_table("dice", ["sequences", "case"], "region")[list(REGIONS)]
+        for name, rows in scores.groupby("model", sort=False)
     }
     return [_mean_over_subsets(dice, cases), _by_subset(dice)]
 
@@ -238,13 +242,13 @@ def _mean_over_subsets(dice: dict[str, pd.DataFrame], cases: pd.DataFrame) -> Ta
     by_case = {name: table.groupby("case").mean().mean(axis=1) for name, table in dice.items()}
     baseline, rows = next(iter(dice)), []
     for name, table in dice.items():
-        mean, whole = by_case[name].mean(), table.loc[_WHOLE].mean(axis=None)
+        mean, complete = by_case[name].mean(), table.loc[_ALL_SEQUENCES].mean(axis=None)
         pair = by_case[name], by_case[baseline]
         against = (
             "" if name == baseline else format_difference(paired_difference(*pair, cases, comparisons=len(dice) - 1))
         )
-        share = f"{mean / whole:.1%}" if whole else ""
-        rows.append([name, *format_numbers([*table.mean(), mean, whole]), share, against])
+        share = f"{mean / complete:.1%}" if complete else ""
+        rows.append([name, *format_numbers([*table.mean(), mean, complete]), share, against])
     return Table(
         "Missing sequences",
         f"Dice averaged over the {len(SUBSETS)} subsets of the sequences, on {len(by_case[baseline])} cases that "

@@ -81,7 +81,7 @@ class RenderedFigure:
 
 
 def figure_style() -> AbstractContextManager[None]:
-    """A context in which neither the user's matplotlibrc nor nnU-Net's own plots have a say."""
+    """Return a context in which neither the user's matplotlibrc nor nnU-Net's plots affect the style."""
     return matplotlib.style.context(["default", STYLE])
 
 
@@ -90,7 +90,7 @@ def model_colours(names: Sequence[str]) -> dict[str, str]:
 
 
 def make_panels(titles: Sequence[str], *, height: float = 2.7, share: bool = True) -> tuple[Figure, list[Axes]]:
-    """One titled panel each, at most four in a row."""
+    """Create a figure with one panel per title, at most four in a row."""
     columns = min(len(titles), 4)
     rows = math.ceil(len(titles) / columns)
     figure = Figure(figsize=(WIDTH_INCHES, height * rows))
@@ -113,11 +113,11 @@ def dice_against_time(comparison: Comparison) -> RenderedFigure | None:
         return None
     figure, (panel,) = make_panels([""], height=3)
     colour = model_colours(comparison.names)
-    for name, taken in minutes.items():
+    for name, duration in minutes.items():
         scores = comparison.by_seed(name, comparison.averaged)
         runs = scores.groupby(comparison.cases["fold"]).mean().to_numpy().ravel()
-        panel.plot([taken] * len(runs), runs, ".", color=colour[name], alpha=0.4)
-        panel.plot(taken, scores.mean(axis=None), "D", color=colour[name], markersize=7)
+        panel.plot([duration] * len(runs), runs, ".", color=colour[name], alpha=0.4)
+        panel.plot(duration, scores.mean(axis=None), "D", color=colour[name], markersize=7)
     panel.set(xlabel="Minutes of training a fold", ylabel="Mean Dice", xlim=(0, 1.1 * max(minutes.values())))
     add_legend(figure, {name: colour[name] for name in minutes})
     caption = (
@@ -134,16 +134,16 @@ def paired_differences(comparison: Comparison) -> RenderedFigure | None:
     colour, count = model_colours(comparison.names), len(comparison.regions)
     for panel, column in zip(axes, (count, *range(count)), strict=True):
         panel.axhline(0, color="black", linewidth=0.6)
-        for place, (name, gains) in enumerate(comparison.gains.items()):
+        for position, (name, gains) in enumerate(comparison.gains.items()):
             difference = comparison.differences[name][column]
-            _swarm(panel, place - 0.12, 100 * gains.iloc[:, column], colour[name])
-            panel.vlines(place + 0.22, 100 * difference.low, 100 * difference.high, color=colour[name], linewidth=2)
-            panel.plot(place + 0.22, 100 * difference.mean, "D", color=colour[name], markersize=5)
+            _swarm(panel, position - 0.12, 100 * gains.iloc[:, column], colour[name])
+            panel.vlines(position + 0.22, 100 * difference.low, 100 * difference.high, color=colour[name], linewidth=2)
+            panel.plot(position + 0.22, 100 * difference.mean, "D", color=colour[name], markersize=5)
         panel.set(xticks=[], xlim=(-0.5, len(comparison.gains) - 0.5))
     axes[0].set_yscale("symlog", linthresh=10, linscale=0.8)
-    reach = max(6, 130 * max(gains.abs().max(axis=None) for gains in comparison.gains.values()))
+    limit = max(6, 130 * max(gains.abs().max(axis=None) for gains in comparison.gains.values()))
     axes[0].set_yticks(ticks := [-100, -30, -10, -5, 0, 5, 10, 30, 100], [str(t).replace("-", "−") for t in ticks])
-    axes[0].set(ylabel="Difference (Dice points)", ylim=(-reach, reach))
+    axes[0].set(ylabel="Difference (Dice points)", ylim=(-limit, limit))
     add_legend(figure, {name: colour[name] for name in comparison.gains})
     caption = (
         f"Each dot is one case's Dice minus {comparison.names[0]}'s. The diamond is their mean, with its interval. "
@@ -223,21 +223,21 @@ def precision_recall_curves(comparison: Comparison) -> RenderedFigure | None:
     return RenderedFigure.of(figure, "precision_recall", "Precision-recall curves", caption)
 
 
-def _swarm(panel: Axes, place: float, values: pd.Series, colour: str) -> None:
+def _swarm(panel: Axes, position: float, values: pd.Series, colour: str) -> None:
     jitter = np.random.default_rng(0).uniform(-0.16, 0.16, len(values))
-    panel.plot(place + jitter, values, "o", color=colour, markersize=3, alpha=0.45, markeredgewidth=0)
+    panel.plot(position + jitter, values, "o", color=colour, markersize=3, alpha=0.45, markeredgewidth=0)
 
 
 def _distribution(comparison: Comparison, measure: str) -> tuple[Figure, Axes]:
     figure, axes = make_panels(comparison.regions)
-    for place, (name, colour) in enumerate(model_colours(comparison.names).items()):
+    for position, (name, colour) in enumerate(model_colours(comparison.names).items()):
         scores, line = comparison.by_case(name, measure), {"color": colour, "linewidth": 1.2}
         for panel, region in zip(axes, comparison.regions, strict=True):
-            _swarm(panel, place, scores[region], colour)
+            _swarm(panel, position, scores[region], colour)
             hidden = {"linewidth": 0}
             panel.boxplot(
                 scores[region],
-                positions=[place],
+                positions=[position],
                 widths=0.6,
                 showfliers=False,
                 showcaps=False,
@@ -287,29 +287,29 @@ def overlays(comparison: Comparison) -> RenderedFigure:
 
 
 def _draw_case(row: SubFigure, comparison: Comparison, case: str, rank: str, dice: pd.Series) -> bool:
-    """Returns whether the scan was found."""
+    """Draw one case's reference and predictions, and return whether its scan was found."""
     reference = comparison.baseline.references[case]
     titles = ["Reference", *(f"{textwrap.fill(name, 22)}\nDice {score:.2f}" for name, score in dice.items())]
     masks = [reference, *(model.pairs[case].prediction for model in comparison.models)]
     grid, labels = _read(reference.path), [_labels(mask) for mask in masks]
     path = comparison.baseline.find_image(case)
     scan = _read(path).voxels if path else None
-    found = scan is not None and scan.shape == grid.voxels.shape
-    background = scan if scan is not None and found else np.zeros(grid.voxels.shape, np.uint8)
-    level = int(np.count_nonzero(labels[0], axis=(0, 1)).argmax())
+    has_scan = scan is not None and scan.shape == grid.voxels.shape
+    background = scan if scan is not None and has_scan else np.zeros(grid.voxels.shape, np.uint8)
+    z = int(np.count_nonzero(labels[0], axis=(0, 1)).argmax())
     x, y, _ = bounding_box((background != 0) | np.any(labels, axis=0))
     row.suptitle(f"{rank}: {case}", x=0.01, ha="left", fontsize=10, fontweight="bold")
     panels = list(row.subplots(*_layout(len(masks))).flat)
     for unused in panels[len(masks) :]:
         unused.remove()
-    for panel, title, each in zip(panels, titles, labels, strict=False):
-        draw_slice(panel, background[x, y, level].T, each[x, y, level].T, aspect=grid.spacing[1] / grid.spacing[0])
+    for panel, title, label_map in zip(panels, titles, labels, strict=False):
+        draw_slice(panel, background[x, y, z].T, label_map[x, y, z].T, aspect=grid.spacing[1] / grid.spacing[0])
         panel.set_title(title, fontsize=8)
-    return found
+    return has_scan
 
 
 def _layout(panels: int) -> tuple[int, int]:
-    """Rows and columns. More than five titles in a row would run into each other."""
+    """Return the numbers of rows and columns. More than five titles in a row would overlap."""
     rows = math.ceil(panels / 5)
     return rows, math.ceil(panels / rows)
 

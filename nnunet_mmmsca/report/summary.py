@@ -1,4 +1,4 @@
-"""What a reader sees first: the verdicts, what they rest on, and what limits them."""
+"""The report's summary: the verdicts, the method and data behind them, and the cautions."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,12 @@ def verdicts(comparison: Comparison) -> list[Conclusion]:
         evidence = f"The difference in mean Dice ({regions}) is {format_difference(difference, ' points')}."
         headline = _HEADLINES[difference.verdict].format(model=name, baseline=baseline)
         if len(comparison.folds) * min(len(comparison.repeats[each]) for each in (name, baseline)) == 1:
-            scored = "higher than" if difference.mean > 0 else "lower than" if difference.mean < 0 else "the same as"
+            if difference.mean > 0:
+                scored = "higher than"
+            elif difference.mean < 0:
+                scored = "lower than"
+            else:
+                scored = "the same as"
             headline = f"This run of {name} scored {scored} {baseline}'s."
             evidence += (
                 " One run is no verdict on a method, because two runs of one model differ too. Add folds or seeds."
@@ -59,7 +64,7 @@ def method(comparison: Comparison) -> str:
     if not (count := len(comparison.gains)):
         return ""
     parts = ["A point is 0.01 Dice."]
-    if not all(math.isnan(found[-1].low) for found in comparison.differences.values()):
+    if not all(math.isnan(by_region[-1].low) for by_region in comparison.differences.values()):
         units = "the folds, seeds and patients" if "seed" in comparison.runs else "the folds, each of which is one run"
         widened = f", widened to {100 - 5 / count:.3g}% because {count} models are compared with the baseline"
         parts.append(
@@ -108,8 +113,8 @@ def _data_cautions(comparison: Comparison) -> Iterator[str]:
     if unprepared := baseline.folder.dataset.get(UNPREPARED_KEY, {}).keys() & cases:
         yield f"{len(unprepared)} cases have their skull or misaligned sequences: {format_names(unprepared, most=5)}."
     if len({model.trained_on for model in models}) > 1:
-        each = "; ".join(f"{model.name} on {model.trained_on}" for model in models)
-        yield f"The models were trained on different datasets, which may explain any difference: {each}."
+        datasets = "; ".join(f"{model.name} on {model.trained_on}" for model in models)
+        yield f"The models were trained on different datasets, which may explain any difference: {datasets}."
     expected = {*range(len(baseline.splits) if baseline.splits else FOLDS), *(f for m in models for f in m.finished)}
     if missing := sorted(expected - set(comparison.folds)):
         unfinished = [model.name for model in models if not model.finished.keys() >= set(missing)]
@@ -119,12 +124,15 @@ def _data_cautions(comparison: Comparison) -> Iterator[str]:
 
 def _training_cautions(models: Sequence[CrossValidation]) -> Iterator[str]:
     steps = sorted({schedule.steps for model in models for schedule in model.schedules})
-    given = sorted({schedule.steps / model.share_of_steps for model in models for schedule in model.schedules})
-    if given and given[-1] > 1.01 * given[0] + max(map(_rounding, models)):
+    full_steps = sorted({schedule.steps / model.share_of_steps for model in models for schedule in model.schedules})
+    if full_steps and full_steps[-1] > 1.01 * full_steps[0] + max(map(_rounding, models)):
         yield f"The schedules are unequal, from {steps[0]:,} to {steps[-1]:,} training steps."
     for model in models:
-        ran = model.history.groupby("fold")["epoch"].max()
-        if model.schedules and (early := ran[ran < min(schedule.num_epochs for schedule in model.schedules)]).size:
+        logged = model.history.groupby("fold")["epoch"].max()
+        if (
+            model.schedules
+            and (early := logged[logged < min(schedule.num_epochs for schedule in model.schedules)]).size
+        ):
             yield f"The log of {model.name} ends before its schedule in {_format_folds([int(f) for f in early.index])}."
     aside = [model.name for model in models if any(fold.set_aside_loss() is not None for fold in model.fold_folders)]
     if 0 < len(aside) < len(models):
@@ -137,7 +145,7 @@ def _training_cautions(models: Sequence[CrossValidation]) -> Iterator[str]:
 
 
 def _rounding(model: CrossValidation) -> float:
-    """The steps of the schedule that a shorter one may lose, by giving each of its epochs a whole number."""
+    """Return how many steps a shortened schedule may lose by rounding each epoch to a whole number of steps."""
     epochs = max((schedule.num_epochs for schedule in model.schedules), default=0)
     return epochs / model.share_of_steps if model.share_of_steps < 1 else 0
 

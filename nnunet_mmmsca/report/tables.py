@@ -17,15 +17,16 @@ from nnunet_mmmsca.utils.tables import Table, format_number, format_numbers, for
 
 
 def differences(comparison: Comparison) -> Table:
-    found = {
+    by_region = {
         (name, region): difference
         for name, differences in comparison.differences.items()
         for region, difference in zip(comparison.regions, differences, strict=False)
     }
-    tested = not any(math.isnan(difference.p) for difference in found.values())
-    adjusted = holm([difference.p for difference in found.values()])
+    tested = not any(math.isnan(difference.p) for difference in by_region.values())
+    adjusted = holm([difference.p for difference in by_region.values()])
     rows = [
-        [*key, format_difference(each), _p_value(p)] for (key, each), p in zip(found.items(), adjusted, strict=True)
+        [*key, format_difference(value), _p_value(p)]
+        for (key, value), p in zip(by_region.items(), adjusted, strict=True)
     ]
     caption = (
         "The p-values are of the t-test that goes with each interval, Holm-corrected across this table. The "
@@ -77,10 +78,10 @@ def lesions(comparison: Comparison) -> Table:
 
 
 def postprocessing(comparison: Comparison) -> Table:
-    """With one fold there is no other to choose the thresholds on, and no row."""
+    """Tabulate the effect of post-processing. It has no rows with one fold: thresholds are chosen on other folds."""
     trials, cases = comparison.trials if len(comparison.folds) > 1 else {}, comparison.cases
-    raw = {name: [one.unprocessed() for one in each] for name, each in trials.items()}
-    cleaned = {name: [one.cross_validated(cases["fold"]) for one in each] for name, each in trials.items()}
+    raw = {name: [seed.unprocessed() for seed in seeds] for name, seeds in trials.items()}
+    cleaned = {name: [seed.cross_validated(cases["fold"]) for seed in seeds] for name, seeds in trials.items()}
     rows = []
     for measure, name in itertools.product(THRESHOLD_MEASURES, trials):
         before, after, baseline = (
@@ -151,7 +152,7 @@ def whole_case(comparison: Comparison) -> Table:
 
 
 def by_group(comparison: Comparison, column: str) -> Table:
-    """Cases whose group is not known are left out, and a table without rows is not shown."""
+    """Tabulate Dice by `column`. Cases whose group is unknown are left out; a table without rows is not shown."""
     tables = {name: comparison.by_case(name, "dice") for name in comparison.names}
     rows = [
         [str(group), name, str(len(cases)), *format_numbers(table.loc[cases.index].mean())]
@@ -204,8 +205,10 @@ def per_case(comparison: Comparison) -> Table:
         gains = (
             map(format_points, comparison.gains[name].iloc[:, -1]) if name in comparison.gains else [""] * len(dices)
         )
-        for (case, fold), own, gain, far in zip(comparison.cases["fold"].items(), dices, gains, distances, strict=True):
-            rows.append([case, name, str(fold), *format_numbers(own), gain, *format_numbers(far[:-1], 1)])
+        for (case, fold), scores, gain, hd95s in zip(
+            comparison.cases["fold"].items(), dices, gains, distances, strict=True
+        ):
+            rows.append([case, name, str(fold), *format_numbers(scores), gain, *format_numbers(hd95s[:-1], 1)])
     return Table(
         "Cases",
         "Dice, the difference of its mean from the baseline's in points, and HD95 in mm. cases.csv has every measure.",
@@ -229,7 +232,7 @@ def _p_value(p: float) -> str:
 
 
 def provenance(comparison: Comparison, record: JsonObject) -> Table:
-    """`record` is a study's, if there is one."""
+    """Tabulate the data, settings, software and hardware behind the results. `record` is a study's, if any."""
     models = [model for repeats in comparison.repeats.values() for model in repeats if not model.folder.is_ensemble]
     runs = [fold.setups() for model in models for fold in model.fold_folders]
     rows = []

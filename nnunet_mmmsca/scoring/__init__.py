@@ -1,1 +1,1 @@
-"""Scoring mask files: pairing them, knowing their labels, and remembering what has been scored."""
+"""Scoring predicted masks against their references: metrics, cross-validation results and paired statistics."""

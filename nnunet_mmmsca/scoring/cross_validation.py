@@ -1,4 +1,4 @@
-"""A model's cross-validation: its finished folds, their predictions and references, and whose cases those are."""
+"""Reading a model's cross-validation: its finished folds, their predictions and references, and their patients."""
 
 from __future__ import annotations
 
@@ -32,18 +32,18 @@ class Prediction:
     """One validation case. An ensemble records only its `path`."""
 
     path: Path
-    reference: Path | None = None  # Where the reference lay when the fold was validated,
+    reference: Path | None = None  # Where the reference was when the fold was validated,
     reference_voxels: dict[str, int] | None = None  # and its size for each label or region.
 
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """The chosen folds of one model. `read_cross_validations` makes these.
+    """The selected folds of one model. Create these with `read_cross_validations`.
 
     Attributes:
-        name: The shortest that tells it from the other models. Repetitions with other seeds share it.
+        name: The shortest name that distinguishes it from the others. Repetitions with other seeds share it.
         finished: The predictions of every finished fold, by case.
-        folds: Those that are compared.
+        folds: The folds that are compared.
         baseline: The model whose references and patients it shares, unless it is the baseline itself.
         reference_folder: Where the user says that the references are.
     """
@@ -65,7 +65,7 @@ class CrossValidation:
 
     @property
     def trained_on(self) -> str:
-        """The dataset and its kind of labels, in words."""
+        """A description of the training dataset and its label mode (regions or classes)."""
         dataset = self.folder.dataset
         count = f" of {dataset['numTraining']} cases" if "numTraining" in dataset else ""
         kind = "regions" if self.scheme.regions_class_order else "classes"
@@ -108,7 +108,7 @@ class CrossValidation:
 
     @cached_property
     def references(self) -> dict[str, Mask]:
-        """By case: in `reference_folder`, or else where they were, or where they are if the dataset has moved."""
+        """The reference masks by case: from `reference_folder`, else the recorded path, else the moved dataset."""
         if self.baseline:
             return self.baseline.references
         (first, prediction), ending = next(iter(self.predictions.items())), self.folder.dataset["file_ending"]
@@ -131,12 +131,13 @@ class CrossValidation:
             raise MMSCAError(
                 f"{download} has no mask for {len(missing)} of the {len(self.predictions)} cases, such as {missing[0]}."
             )
-        found = {case: masks[official_name(case)] for case in self.predictions}
-        if self.scheme.has_cavity:  # Editions without one are pooled with those that have it.
+        references = {case: masks[official_name(case)] for case in self.predictions}
+        if self.scheme.has_cavity:  # Editions with and without a resection cavity may be pooled.
             return {
-                case: replace(m, scheme=replace(m.scheme, regions=self.scheme.regions)) for case, m in found.items()
+                case: replace(mask, scheme=replace(mask.scheme, regions=self.scheme.regions))
+                for case, mask in references.items()
             }
-        return found
+        return references
 
     @cached_property
     def pairs(self) -> dict[str, Pair]:
@@ -144,7 +145,7 @@ class CrossValidation:
         return {case: Pair(case, self.references[case], Mask(p.path, scheme)) for case, p in self.predictions.items()}
 
     def require_same_references(self, voxels: Mapping[tuple[str, str], int]) -> None:
-        """Compare the references' voxels, by case and region, with those that nnU-Net counted when it validated."""
+        """Refuse references whose voxel counts, by case and region, differ from those in nnU-Net's validation."""
         regions = self.regions
         for case, prediction in self.predictions.items():
             recorded = (prediction.reference_voxels or {}).items()
@@ -159,7 +160,7 @@ class CrossValidation:
 
     @cached_property
     def cases(self) -> pd.DataFrame:
-        """By case: the `fold` and the `patient`, and where known the `edition` and the `grade`."""
+        """One row per case, with its `fold` and `patient` and, where known, its `edition` and `grade`."""
         patients = PatientIndex.of_names(self.references, self.recorded_patients)
         fold_of = {case: fold for fold in self.folds for case in self.finished[fold]}
         is_real = not self.folder.dataset.get("synthetic")
@@ -176,7 +177,7 @@ class CrossValidation:
 
     @cached_property
     def raw_dataset(self) -> Path | None:
-        """Its folder in `nnUNet_raw`, if that is at hand and we converted it."""
+        """The dataset's folder in `nnUNet_raw`, if it exists and this package converted it."""
         return next((f for f in self.folder.dataset_folders("nnUNet_raw") if (f / SOURCES_FILE).is_file()), None)
 
     @cached_property
@@ -190,7 +191,7 @@ class CrossValidation:
 
     @cached_property
     def _sources(self) -> dict[str, JsonObject]:
-        """Without the raw dataset, the model still knows which cases share a patient."""
+        """The source record of each case. Without the raw dataset, only the patients stored with the model."""
         if self.raw_dataset:
             return read_json(self.raw_dataset / SOURCES_FILE)
         return {case: {"patient": patient} for case, patient in self.folder.dataset.get(PATIENTS_KEY, {}).items()}
@@ -241,12 +242,12 @@ def read_cross_validations(
 
 
 def require_same_dataset(models: Sequence[CrossValidation]) -> None:
-    """Refuse models of other labels or cases. Two conversions of the same cases may have different names."""
+    """Refuse models trained on different labels or cases. Two conversions of the same cases may differ in name."""
     counts = {model.folder.dataset.get("numTraining") for model in models} - {None}
     if len(counts) > 1 or len({bool(model.scheme.regions_class_order) for model in models}) > 1:
-        each = "; ".join(f"{model.name} on {model.trained_on}" for model in models)
+        datasets = "; ".join(f"{model.name} on {model.trained_on}" for model in models)
         raise MMSCAError(
-            f"The models were trained on different datasets, which could explain any difference: {each}. "
+            f"The models were trained on different datasets, which could explain any difference: {datasets}. "
             "Train them on one, or give --allow-different-datasets if that is what you compare."
         )
 
@@ -271,7 +272,7 @@ def _short_name(folder: ModelFolder) -> str:
 
 
 def _finished_folds(model: ModelFolder) -> dict[int, dict[str, Prediction]]:
-    """Read each numbered fold's summary. `fold_all` validates on its training cases."""
+    """Read the predictions of each finished fold. `fold_all` is skipped: it validates on its training cases."""
     finished: dict[int, dict[str, Prediction]] = {}
     for fold in model.folds():
         if isinstance(fold.name, int) and (summary := fold.summary()):
@@ -282,7 +283,7 @@ def _finished_folds(model: ModelFolder) -> dict[int, dict[str, Prediction]]:
                 case = file.removesuffix(model.dataset["file_ending"])
                 predictions[case] = Prediction(fold.validation / file, Path(entry["reference_file"]), sizes)
     if not finished:
-        raise MMSCAError(f"{model.path} has no finished fold: there is no whole fold_N/validation/summary.json.")
+        raise MMSCAError(f"{model.path} has no finished fold: there is no complete fold_N/validation/summary.json.")
     return finished
 
 
@@ -292,7 +293,9 @@ def _ensemble_folds(ensemble: ModelFolder, baseline: CrossValidation) -> dict[in
         fold: {case: Prediction(ensemble.path / (case + ensemble.dataset["file_ending"])) for case in cases}
         for fold, cases in baseline.finished.items()
     }
-    return {fold: cases for fold, cases in folds.items() if all(each.path.exists() for each in cases.values())}
+    return {
+        fold: cases for fold, cases in folds.items() if all(prediction.path.exists() for prediction in cases.values())
+    }
 
 
 def _shared_folds(models: Sequence[CrossValidation], wanted: Sequence[int] | None) -> list[int]:
@@ -310,10 +313,10 @@ def _shared_folds(models: Sequence[CrossValidation], wanted: Sequence[int] | Non
         for fold in folds:
             if fold not in model.finished:
                 raise MMSCAError(f"{model.name} has not finished fold {fold}.")
-            if odd := model.finished[fold].keys() ^ baseline.finished[fold].keys():
+            if unshared := model.finished[fold].keys() ^ baseline.finished[fold].keys():
                 raise MMSCAError(
                     f"{baseline.name} and {model.name} have different splits: "
-                    f"only one of them validated {min(odd)} in fold {fold}."
+                    f"only one of them validated {min(unshared)} in fold {fold}."
                 )
     uses = Counter(case for fold in folds for case in baseline.finished[fold])
     if repeated := [case for case, count in uses.items() if count > 1]:

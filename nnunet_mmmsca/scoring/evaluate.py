@@ -1,4 +1,4 @@
-"""`mmsca evaluate`: two folders of masks in, a table out."""
+"""`mmsca evaluate`: score a folder of predicted masks against a folder of references, and write a CSV table."""
 
 import logging
 from pathlib import Path
@@ -53,7 +53,7 @@ def pair_masks(
     prediction_labels: str | None = None,
     chill: bool = False,
 ) -> list[Pair]:
-    """By case name. Two single files are a pair whatever they are called."""
+    """Pair references with predictions by case name. Two single files form a pair whatever their names."""
     flag = "--{}-labels (an edition, nnunet, a map such as 1=necrosis,2=oedema,3=enhancing, or a dataset.json)"
     references = find_masks(reference, labels=reference_labels, flag=flag.format("reference"))
     predictions = find_masks(prediction, labels=prediction_labels, flag=flag.format("prediction"), predicted=True)

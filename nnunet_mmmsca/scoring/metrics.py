@@ -1,4 +1,4 @@
-"""Measures of overlap, from voxel counts."""
+"""Segmentation metrics of one case: overlap, surface distance, lesion-wise scores and probability scores."""
 
 import functools
 import math
@@ -42,15 +42,15 @@ SCORE_COLUMNS = [
 
 
 def overlap_scores(reference: np.ndarray, prediction: np.ndarray, *, voxels: int) -> dict[str, float]:
-    """`voxels` counts the whole volume, of which the masks may be a crop.
+    """Return the overlap metrics of two masks. `voxels` counts the full volume, of which the masks may be a crop.
 
     As in BraTS, a region that is absent from both masks scores 1, and one that is absent from only one scores 0.
     """
     true, predicted, both = (int(np.count_nonzero(mask)) for mask in (reference, prediction, reference & prediction))
     either = true + predicted - both
 
-    def ratio(part: int, whole: int) -> float:
-        return part / whole if whole else float(not either)
+    def ratio(part: int, total: int) -> float:
+        return part / total if total else float(not either)
 
     return {
         "dice": ratio(2 * both, true + predicted),
@@ -66,7 +66,9 @@ def overlap_scores(reference: np.ndarray, prediction: np.ndarray, *, voxels: int
 def dice_by_region(
     reference: np.ndarray, prediction: np.ndarray, regions: Mapping[str, Sequence[int]]
 ) -> dict[str, float]:
-    masks = {name: [region_mask(each, values) for each in (reference, prediction)] for name, values in regions.items()}
+    masks = {
+        name: [region_mask(labels, values) for labels in (reference, prediction)] for name, values in regions.items()
+    }
     return {name: overlap_scores(*pair, voxels=reference.size)["dice"] for name, pair in masks.items()}
 
 
@@ -84,7 +86,7 @@ class SurfaceScores:
 
 
 def surface_scores(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing) -> SurfaceScores:
-    """HD95 in the worse direction, and the share of both surfaces that lies within `TOLERANCE_MM` of the other."""
+    """Return HD95 in the worse direction, and the share of both surfaces within `TOLERANCE_MM` of the other."""
     present = bool(reference.any()), bool(prediction.any())
     if not all(present):
         return SurfaceScores(MISSED_HD95_MM, 0.0) if any(present) else SurfaceScores(0.0, 1.0)
@@ -98,7 +100,7 @@ def surface_scores(reference: np.ndarray, prediction: np.ndarray, spacing: Spaci
 
 
 def _surface(mask: np.ndarray, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
-    """An element lies at each voxel corner whose eight voxels differ. Those eight bits say what area it has."""
+    """Return the surface elements' positions and areas: one at each corner whose eight voxels (its code) differ."""
     box = bounding_box(mask)
     codes = np.pad(mask[box], 1).view(np.uint8)
     codes = codes[:, :, :-1] * 2 + codes[:, :, 1:]
@@ -122,15 +124,15 @@ def _percentile_95(distances: np.ndarray, areas: np.ndarray) -> float:
 def lesion_scores(
     reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule
 ) -> dict[str, float]:
-    matches, false = _match_lesions(reference, prediction, spacing, rule)
-    total, found = len(matches) + false, sum(bool(match.any()) for _, match in matches)
+    matches, false_lesions = _match_lesions(reference, prediction, spacing, rule)
+    total, found = len(matches) + false_lesions, sum(bool(match.any()) for _, match in matches)
     hd95 = sum(surface_scores(lesion, match, spacing).hd95 for lesion, match in matches)
     return {
-        "lesion_dice": _mean_dice(matches, false),
-        "lesion_hd95": (hd95 + false * MISSED_HD95_MM) / total if total else 0.0,
+        "lesion_dice": _mean_dice(matches, false_lesions),
+        "lesion_hd95": (hd95 + false_lesions * MISSED_HD95_MM) / total if total else 0.0,
         "lesions_found": found,
         "lesions_missed": len(matches) - found,
-        "lesions_false": false,
+        "lesions_false": false_lesions,
     }
 
 
@@ -138,15 +140,15 @@ def lesion_dice(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing,
     return _mean_dice(*_match_lesions(reference, prediction, spacing, rule))
 
 
-def _mean_dice(matches: list[LesionMatch], false: int) -> float:
+def _mean_dice(matches: list[LesionMatch], false_lesions: int) -> float:
     dice = [overlap_scores(lesion, match, voxels=lesion.size)["dice"] for lesion, match in matches]
-    return sum(dice) / (len(dice) + false) if dice or false else 1.0
+    return sum(dice) / (len(dice) + false_lesions) if dice or false_lesions else 1.0
 
 
 def _match_lesions(
     reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule
 ) -> tuple[list[LesionMatch], int]:
-    """Each reference lesion with every predicted component that touches its dilated mask, and how many are left.
+    """Match each reference lesion to the predicted components that touch its dilated mask, and count the rest.
 
     A lesion that is too small is left out with whatever matched it. Any other component is a false lesion.
     """
@@ -158,25 +160,25 @@ def _match_lesions(
         touching = np.unique(components[zone_box][zone & prediction[zone_box]])
         matched[touching] = True
         if np.count_nonzero(zone & reference[zone_box]) * math.prod(spacing) > rule.ignored_up_to_mm3:
-            box = _around([zone_box, *(boxes[each - 1] for each in touching)])
+            box = _enclosing_box([zone_box, *(boxes[component - 1] for component in touching)])
             lesion = (zones[box] == number) & reference[box]
             matches.append((lesion, np.isin(np.arange(count + 1), touching)[components[box]]))
     return matches, int(count - matched.sum())
 
 
 def dilate(mask: np.ndarray, times: int) -> np.ndarray:
-    """By the 18-neighbourhood: a 3 × 3 square in each of the three planes. Shifts are far faster than SciPy."""
+    """Dilate by the 18-neighbourhood (a 3 × 3 square in each plane), using shifts, which are far faster than SciPy."""
     box = tuple(slice(max(0, side.start - times), side.stop + times) for side in bounding_box(mask))
     grown = mask[box]
     for _ in range(times):
-        along_x = _spread(grown, 0)
-        grown = _spread(along_x, 1) | _spread(along_x | _spread(grown, 1), 2)
+        along_x = _dilate_along(grown, 0)
+        grown = _dilate_along(along_x, 1) | _dilate_along(along_x | _dilate_along(grown, 1), 2)
     result = np.zeros_like(mask)
     result[box] = grown
     return result
 
 
-def _spread(mask: np.ndarray, axis: int) -> np.ndarray:
+def _dilate_along(mask: np.ndarray, axis: int) -> np.ndarray:
     result = mask.copy()
     source, target = mask.swapaxes(0, axis), result.swapaxes(0, axis)
     target[1:] |= source[:-1]
@@ -184,14 +186,14 @@ def _spread(mask: np.ndarray, axis: int) -> np.ndarray:
     return result
 
 
-def _around(boxes: list[tuple[slice, ...]]) -> tuple[slice, ...]:
+def _enclosing_box(boxes: list[tuple[slice, ...]]) -> tuple[slice, ...]:
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))
 
 
 def cross_entropy(probabilities: np.ndarray, reference: np.ndarray) -> float:
-    """In nats, averaged over the voxels."""
-    of_truth = np.take_along_axis(probabilities, reference[None], axis=0)
-    return float(-np.log(of_truth.clip(SMALLEST_PROBABILITY, 1)).mean(dtype=np.float64))
+    """Return the cross-entropy in nats, averaged over the voxels."""
+    true_class = np.take_along_axis(probabilities, reference[None], axis=0)
+    return float(-np.log(true_class.clip(SMALLEST_PROBABILITY, 1)).mean(dtype=np.float64))
 
 
 def histogram(probability: np.ndarray, inside: np.ndarray) -> Histogram:
@@ -200,7 +202,7 @@ def histogram(probability: np.ndarray, inside: np.ndarray) -> Histogram:
 
 
 def precision_recall(histograms: Sequence[Histogram]) -> pd.DataFrame:
-    """Of the voxels of all cases together, counting those at or above each threshold as positive."""
+    """Return the precision-recall curve over all cases' voxels. A voxel at or above a threshold is positive."""
     false, true = np.sum(histograms, axis=0)[:, ::-1].cumsum(axis=1)[:, ::-1]
     counts = pd.DataFrame({"threshold": np.arange(BINS) / BINS, "true": true, "positive": true + false})
     curve = counts.assign(precision=counts["true"] / counts["positive"], recall=counts["true"] / true[0])
@@ -209,7 +211,7 @@ def precision_recall(histograms: Sequence[Histogram]) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class CaseScores:
-    """Each row is one region's. The measures of the whole case are repeated in every row."""
+    """The scores of one case, with one row per region. Whole-case metrics are repeated in every row."""
 
     rows: list[JsonObject]
     histograms: dict[str, Histogram]
@@ -229,26 +231,26 @@ def score_case(
     voxels = reference.size
     if annotated is not None:
         reference, prediction, voxels = reference * annotated, prediction * annotated, int(np.count_nonzero(annotated))
-    of_case: dict[str, float] = {}
+    case_scores: dict[str, float] = {}
     histograms: dict[str, Histogram] = {}
     if probabilities is not None:
-        of_case["cross_entropy"], histograms = _probability_scores(probabilities, reference, annotated, regions)
+        case_scores["cross_entropy"], histograms = _probability_scores(probabilities, reference, annotated, regions)
     box = bounding_box((reference | prediction) != 0)
     reference, prediction = np.ascontiguousarray(reference[box]), np.ascontiguousarray(prediction[box])
-    of_case |= _class_scores(reference, prediction, regions, voxels=voxels)
+    case_scores |= _class_scores(reference, prediction, regions, voxels=voxels)
     rows = []
     for name, values in regions.items():
         true, predicted = region_mask(reference, values), region_mask(prediction, values)
         row = overlap_scores(true, predicted, voxels=voxels)
-        row |= {f"{side}_ml": row[f"{side}_voxels"] * math.prod(spacing) / 1000 for side in ("reference", "predicted")}
+        row |= {f"{kind}_ml": row[f"{kind}_voxels"] * math.prod(spacing) / 1000 for kind in ("reference", "predicted")}
         if name not in TISSUES:
             row |= vars(surface_scores(true, predicted, spacing)) | lesion_scores(true, predicted, spacing, rule)
-        rows.append({"region": name, **row, **of_case})
+        rows.append({"region": name, **row, **case_scores})
     return CaseScores(rows, histograms)
 
 
 def _class_scores(reference: np.ndarray, prediction: np.ndarray, regions: Regions, *, voxels: int) -> dict[str, float]:
-    """The paper's accuracy and mean IoU, over the classes with the background."""
+    """Return the paper's accuracy and mean IoU, over all classes including the background."""
     values = sorted({value for region in regions.values() for value in region})
     ious = [overlap_scores(reference == value, prediction == value, voxels=voxels)["iou"] for value in values]
     true, predicted = reference != Tissue.BACKGROUND.value, prediction != Tissue.BACKGROUND.value

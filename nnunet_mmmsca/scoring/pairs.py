@@ -35,7 +35,7 @@ class Pair:
 
     @property
     def edition(self) -> Edition:
-        """The one whose rules apply to it."""
+        """The BraTS edition whose scoring rules apply to this case."""
         return self.reference.edition or edition_of(self.case) or GLIOMA
 
     @property
@@ -76,7 +76,7 @@ def score_pairs(pairs: Sequence[Pair], cache: Cache, *, title: str = "Scoring") 
 
 
 def reference_voxels(pairs: Sequence[Pair]) -> dict[tuple[str, str], int]:
-    """By case and region, as `score_pairs` counts them."""
+    """Count the reference voxels by case and region, as `score_pairs` does."""
 
     def count(pair: Pair) -> dict[tuple[str, str], int]:
         truth = read_pair(pair).truth
@@ -87,14 +87,18 @@ def reference_voxels(pairs: Sequence[Pair]) -> dict[tuple[str, str], int]:
 
 
 def read_pair(pair: Pair) -> LoadedPair:
-    """In world space: the prediction may be stored in another orientation."""
-    theirs, ours = pair.reference.scheme, pair.prediction.scheme
-    if theirs.regions != ours.regions and not (theirs.is_brats and ours.is_brats):
-        raise MMSCAError(f"{pair.prediction.path} has the labels {ours.regions}, but its reference {theirs.regions}.")
+    """Read both masks and align them in world space, because the prediction may be stored in another orientation."""
+    ref_scheme, pred_scheme = pair.reference.scheme, pair.prediction.scheme
+    if ref_scheme.regions != pred_scheme.regions and not (ref_scheme.is_brats and pred_scheme.is_brats):
+        raise MMSCAError(
+            f"{pair.prediction.path} has the labels {pred_scheme.regions}, but its reference {ref_scheme.regions}."
+        )
     reference, stored = Volume.read(pair.reference.path), Volume.read(pair.prediction.path)
-    predicted = stored.on_grid_of(reference).relabelled(ours.labels, scheme=ours.name)
-    truth = reference.relabelled(theirs.labels, scheme=theirs.name)
-    return LoadedPair(reference, stored, truth, predicted, None if theirs.ignored is None else truth != theirs.ignored)
+    predicted = stored.on_grid_of(reference).relabelled(pred_scheme.labels, scheme=pred_scheme.name)
+    truth = reference.relabelled(ref_scheme.labels, scheme=ref_scheme.name)
+    return LoadedPair(
+        reference, stored, truth, predicted, None if ref_scheme.ignored is None else truth != ref_scheme.ignored
+    )
 
 
 def score_pair(pair: Pair) -> CaseScores:
@@ -111,7 +115,7 @@ def score_pair(pair: Pair) -> CaseScores:
 
 
 def describe_pair(pair: Pair) -> object:
-    """Masks are small enough to know by content. Probabilities are known by size and time."""
+    """Return a pair's cache key: the content of the masks, but only the size and time of the large probabilities."""
     saved = file.stat() if (file := probability_file(pair.prediction)) else None
     masks = [(file_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)]
     return masks, pair.rule, saved and (saved.st_size, saved.st_mtime_ns)
@@ -124,7 +128,7 @@ def probability_file(prediction: Mask) -> Path | None:
 
 
 def read_probabilities(file: Path, scheme: LabelScheme, stored: Volume, *, like: Volume) -> np.ndarray:
-    """One map per `Tissue` on the grid of `like`. `stored` is the mask that was saved with them."""
+    """Return one probability map per `Tissue` on the grid of `like`. `stored` is the mask saved with them."""
     grid = stored.oriented_like(RAS) if _reader_reorients(file.parent) else stored
     try:
         outputs = np.load(file)["probabilities"].transpose(0, 3, 2, 1)
@@ -138,7 +142,7 @@ def read_probabilities(file: Path, scheme: LabelScheme, stored: Volume, *, like:
 
 
 def _reader_reorients(folder: Path) -> bool:
-    """nnU-Net saves probabilities as its reader holds the image, and two readers turn every image to RAS."""
+    """Return whether nnU-Net's reader reorients to RAS, as two do. Probabilities are saved in its orientation."""
     described = dataset_folder(folder) or folder
     keys = {"plans.json": "image_reader_writer", "dataset.json": "overwrite_image_reader_writer"}
     readers = [read_json(described / name).get(key) for name, key in keys.items() if (described / name).exists()]

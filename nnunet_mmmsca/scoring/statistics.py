@@ -19,79 +19,81 @@ CaseValues: TypeAlias = pd.Series | pd.DataFrame  # By case, with a column for e
 
 @dataclass(frozen=True)
 class Difference:
-    """`low`, `high` and `p` are NaN when there are too few runs or patients for an interval."""
+    """A mean difference. `low`, `high` and `p` are NaN when there are too few runs or patients for an interval."""
 
     mean: float
     low: float = math.nan
     high: float = math.nan
     p: float = math.nan
-    seeds_to_settle: int | None = None  # Of each model, if so many would probably give a verdict.
+    seeds_to_settle: int | None = None  # Seeds per model that would probably give a verdict.
 
     @property
     def verdict(self) -> Verdict:
         if self.low >= -EQUIVALENCE_MARGIN and self.high <= EQUIVALENCE_MARGIN:
             return "equivalent"
-        return "better" if self.low > 0 else "worse" if self.high < 0 else "undecided"
+        if self.low > 0:
+            return "better"
+        return "worse" if self.high < 0 else "undecided"
 
 
 @dataclass(frozen=True)
 class _Variance:
-    """Of a mean, with the degrees of freedom of its estimate."""
+    """The variance of a mean, with the degrees of freedom of its estimate."""
 
     value: float
     freedom: float
 
     def __add__(self, other: "_Variance") -> "_Variance":
-        """Welch and Satterthwaite's approximation."""
+        """Add two variances, with the Welch-Satterthwaite approximation of the degrees of freedom."""
         total, spread = self.value + other.value, self.value**2 / self.freedom + other.value**2 / other.freedom
         return _Variance(total, total**2 / spread if spread else self.freedom + other.freedom)
 
     def around(self, mean: float, *, comparisons: int = 1) -> Difference:
         error = math.sqrt(self.value)
-        reach = float(stats.t.ppf(1 - ALPHA / comparisons / 2, self.freedom)) * error
+        half_width = float(stats.t.ppf(1 - ALPHA / comparisons / 2, self.freedom)) * error
         p = 2 * float(stats.t.sf(abs(mean) / error, self.freedom)) if error else float(not mean)
-        return Difference(mean, mean - reach, mean + reach, p)
+        return Difference(mean, mean - half_width, mean + half_width, p)
 
 
 def paired_difference(ours: CaseValues, theirs: CaseValues, cases: pd.DataFrame, *, comparisons: int = 1) -> Difference:
-    """The mean over cases, with an interval that holds 95% across all `comparisons` (Bonferroni).
+    """Return the mean paired difference over cases, with a 95% interval corrected for `comparisons` (Bonferroni).
 
-    `cases` has the `fold` and the `patient` of each. With one seed it is a t-interval on the folds' means. With more,
+    `cases` has the `fold` and the `patient` of each case. One seed gives a t-interval on the folds' means. With more,
     the variances between each fold's seeds and between the patients are added, which has more degrees of freedom.
     """
-    models = [pd.DataFrame(each) for each in (ours, theirs)]
+    models = [pd.DataFrame(scores) for scores in (ours, theirs)]
     gain = models[0].mean(axis=1) - models[1].mean(axis=1)
     folds, patients = (cases[column][gain.index] for column in ("fold", "patient"))
-    mean, seeds, count = float(gain.mean()), min(len(each.columns) for each in models), folds.nunique()
-    # Below some number of patients, even a unanimous result would be likelier than the level by chance.
-    if count * seeds < 2 or 0.5 ** patients.nunique() > ALPHA / comparisons / 2:
+    mean, seeds, fold_count = float(gain.mean()), min(len(scores.columns) for scores in models), folds.nunique()
+    # With too few patients, even a gain in every one of them would not be significant in a sign test.
+    if fold_count * seeds < 2 or 0.5 ** patients.nunique() > ALPHA / comparisons / 2:
         return Difference(mean)
-    of_patients = _between(gain, patients)
-    total = between_folds = _between(gain, folds) if count > 1 else _Variance(0, 1)
+    between_patients = _between(gain, patients)
+    total = between_folds = _between(gain, folds) if fold_count > 1 else _Variance(0, 1)
     if seeds > 1:
-        parts = _between_seeds(models[0], folds) + _between_seeds(models[1], folds) + of_patients
+        parts = _between_seeds(models[0], folds) + _between_seeds(models[1], folds) + between_patients
         total = _Variance(max(parts.value, between_folds.value), parts.freedom)
-    found = total.around(mean, comparisons=comparisons)
+    difference = total.around(mean, comparisons=comparisons)
     if seeds > 1:
-        of_one_seed, lasting = (total.value - of_patients.value) * seeds, of_patients
+        per_seed, irreducible = (total.value - between_patients.value) * seeds, between_patients
     else:  # Half of the patients' variance is taken to be noise of the runs, which one seed cannot show.
-        of_one_seed, lasting = total.value, replace(of_patients, value=of_patients.value / 2)
-    for more in range(seeds + 1, MOST_SEEDS + 1) if found.verdict == "undecided" else ():
-        expected = _Variance(of_one_seed / more, 2 * count * (more - 1)) + lasting
+        per_seed, irreducible = total.value, replace(between_patients, value=between_patients.value / 2)
+    for seed_count in range(seeds + 1, MOST_SEEDS + 1) if difference.verdict == "undecided" else ():
+        expected = _Variance(per_seed / seed_count, 2 * fold_count * (seed_count - 1)) + irreducible
         if expected.around(mean, comparisons=comparisons).verdict != "undecided":
-            return replace(found, seeds_to_settle=more)
-    return found
+            return replace(difference, seeds_to_settle=seed_count)
+    return difference
 
 
 def mean_interval(values: pd.Series, units: pd.Series, *, comparisons: int = 1) -> Difference:
-    """A t-interval for the mean of `values`, of which only different `units` are independent."""
+    """Return a t-interval for the mean of `values`, treating only values of different `units` as independent."""
     if units.nunique() < 2:
         return Difference(float(values.mean()))
     return _between(values, units).around(float(values.mean()), comparisons=comparisons)
 
 
 def _between(values: pd.Series, groups: pd.Series) -> _Variance:
-    """The cluster-robust variance of the mean. For groups of one size it is that of their means' mean."""
+    """Return the cluster-robust variance of the mean. For equal groups it is that of the mean of the group means."""
     residuals = (values - values.mean()).groupby(groups).sum() / len(values)
     return _Variance(float((residuals**2).sum()) * len(residuals) / (len(residuals) - 1), len(residuals) - 1)
 

@@ -1,1 +1,1 @@
-"""A head-to-head from downloaded folders to the report: which runs exist, and running them."""
+"""Training workflows: a study from BraTS downloads to the report (locally or on Slurm), pre-training and adaptation."""

@@ -31,7 +31,7 @@ from nnunet_mmmsca.utils.files import atomic_file, write_json
 log = logging.getLogger(__name__)
 
 MOST_EPOCHS = 20
-RATE_SHARE = 0.1  # Of the rate with which the model's own training began.
+RATE_SHARE = 0.1  # The fine-tuning learning rate, as a share of the model's initial learning rate.
 NNUNET_RATE = 1e-2
 
 
@@ -61,8 +61,8 @@ def adapt(
 
 def find_cases(sources: Sequence[Source], model: TrainedModel, options: ConversionOptions) -> FoundCases:
     require_named_sequences(model)
-    partly = model.is_robust or len(model.channels) < 4
-    found = find_labelled(sources, replace(options, allow_missing=partly)).for_training()
+    allow_missing = model.is_robust or len(model.channels) < 4
+    found = find_labelled(sources, replace(options, allow_missing=allow_missing)).for_training()
     raise_if_any(list(found.problems.values()))
     if not found.cases:
         raise MMSCAError("The sources hold no case with a mask, and adapting needs them.")
@@ -83,7 +83,7 @@ def train_on(
     from_scratch: bool = False,
     allow_unprepared: bool = False,
 ) -> Path:
-    """Train each fold further. `from_scratch` gives the control: random weights, and the model's whole recipe."""
+    """Fine-tune each fold. `from_scratch` trains the control instead: random weights and the model's full recipe."""
     trainer, entries = _trainer(model), {} if from_scratch else _recipe(model, epochs)
     scratch = scratch_experiment(
         output,
@@ -112,7 +112,7 @@ def train_on(
 
 
 def _trainer(model: TrainedModel) -> str:
-    """nnU-Net's own network goes on our engine."""
+    """Return the name of the trainer to fine-tune with. nnU-Net's own network is trained on our engine."""
     if issubclass(model.trainer, MMSCATrainer_paper):
         raise MMSCAError("The paper's recipe fits its equalisation and class weights anew, and cannot be adapted.")
     if issubclass(model.trainer, EngineTrainer):

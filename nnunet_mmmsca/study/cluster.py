@@ -1,4 +1,4 @@
-"""What to ask of Slurm, and what it says of our jobs."""
+"""The options for sbatch, and recording and querying a study's Slurm jobs."""
 
 import getpass
 import re
@@ -17,12 +17,12 @@ SHORTEST_MINUTES = 5  # A job is told to save 90 s before its time is up, or up 
 PREPROCESSING_JOB, REPORT_JOB = "preprocessing", "report"  # Any other job is named after its run.
 _JOBS_FILE = "slurm.json"
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
-_OURS = ("time", "signal", "dependency", "output", "error", "array", "nodes", "ntasks", "job-name", "no-requeue")
+_RESERVED = ("time", "signal", "dependency", "output", "error", "array", "nodes", "ntasks", "job-name", "no-requeue")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """`time` is a job's limit, as sbatch takes it. `sbatch` holds other options, such as `mem=48G` or `exclusive`."""
+    """Slurm settings. `time` is a job's limit, as for sbatch; `sbatch` has more options (`mem=48G`, `exclusive`)."""
 
     partition: str | None = None
     time: str = "24:00:00"
@@ -35,7 +35,7 @@ class Cluster:
         for option in (*self.sbatch, f"partition={self.partition}", f"account={self.account}"):
             if not re.fullmatch(r"[a-z][a-z-]*(=[^\x00-\x1f]+)?", option):
                 raise MMSCAError(f"An option for sbatch is written like mem=48G, not {option!r}.")
-            if option.partition("=")[0] in _OURS:
+            if option.partition("=")[0] in _RESERVED:
                 raise MMSCAError(f"The study sets sbatch's {option.partition('=')[0]} itself.")
 
     @property
@@ -46,7 +46,7 @@ class Cluster:
         return 24 * 60 * days + 60 * first + second if match[1] or match[4] else first
 
     def options(self, device: str) -> dict[str, str | bool]:
-        """A default gives way to any other manner of asking for the same."""
+        """Return the options for sbatch. A default is dropped if the user requests that resource in any other way."""
         given: dict[str, str | bool] = {
             key: value or True for key, _, value in (option.partition("=") for option in self.sbatch)
         }
@@ -66,7 +66,7 @@ class Cluster:
 
 
 def record_jobs(workspace: Workspace, jobs: dict[str, str]) -> None:
-    """By ID, what each does."""
+    """Record the submitted jobs. `jobs` maps each job ID to the name of its run or step."""
     write_json(workspace.logs / _JOBS_FILE, {"user": getpass.getuser(), "name": job_name(workspace), "jobs": jobs})
 
 
@@ -79,13 +79,13 @@ def recorded_jobs(workspace: Workspace) -> dict[str, str]:
 
 
 def job_name(workspace: Workspace) -> str:
-    """It differs between folders of one name, so that `scancel --name` ends only this study."""
+    """Return a job name that differs between folders of one name, so that `scancel --name` ends only this study."""
     name = re.sub(r"[^\w.-]", "_", workspace.root.name, flags=re.ASCII)
     return f"mmsca-{name}-{zlib.crc32(bytes(workspace.root)):08x}"
 
 
 def live_jobs(workspace: Workspace) -> dict[str, str]:
-    """The state of each of the study's jobs that Slurm still holds. A copy on a machine without Slurm has none."""
+    """Return the state of each of the study's jobs that Slurm still lists, or none on a machine without Slurm."""
     record = read_whole_json(workspace.logs / _JOBS_FILE)
     if not record or not shutil.which("squeue"):
         return {}

@@ -1,4 +1,4 @@
-"""What a study is asked to do."""
+"""The options of a study, and their validation."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ GRID_SET_ASIDE = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class StudyOptions:
-    """The first trainer is the baseline. Without a `device`, a study uses a CUDA GPU if there is one.
+    """A study's options. The first trainer is the baseline. Without a `device`, a CUDA GPU is used if there is one.
 
     Several `optimizers`, `rates` or `batches` make a grid. `trainers` may name the sets `ablation` and `rivals`.
     """
 
     trainers: Sequence[str] = ("StockTrainer", "MMSCATrainer")
-    folds: Sequence[int] | None = None  # All that the splits have.
+    folds: Sequence[int] | None = None  # None means every fold in the splits.
     planner: str = "ExperimentPlanner"
     configuration: str = "3d_fullres"
     preset: str | None = None
@@ -87,7 +87,7 @@ class StudyOptions:
         return [RunConfig(**dict(zip(given, values, strict=True))) for values in itertools.product(*given.values())]
 
     def folds_of(self, count: int) -> list[int]:
-        """The folds to run, of the `count` that there are."""
+        """Return the folds to run, out of the `count` folds in the splits."""
         folds = list(range(count) if self.folds is None else self.folds)
         if not folds or sorted(folds) != sorted(set(folds) & set(range(count))):
             raise MMSCAError(f"Folds are 0 to {count - 1}, each named once, not {folds}.")

@@ -1,4 +1,4 @@
-"""The steps before training, each of which is skipped once done, and the record of what a study was made from."""
+"""Conversion, planning and preprocessing, each skipped once done, and the record of a study's data and settings."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ MOST_PROCESSES = 8
 INTENSITY_SAMPLES = 10**6
 
 JOB_PATIENCE = 600  # Seconds for which the last job waits for the command that submitted it.
-_STEPS = ("spacing", "preprocessor", "normalization", "use_mask", "resampling_fn_data", "resampling_fn_seg")
+_DATA_KEYS = ("spacing", "preprocessor", "normalization", "use_mask", "resampling_fn_data", "resampling_fn_seg")
 
 
 RECORD_FORMAT = 1
@@ -64,7 +64,7 @@ class Study:
 def open_study(
     sources: Sequence[Path], output: Path, options: StudyOptions, *, last_job: bool = False
 ) -> Iterator[Study]:
-    """Claim the folder for the block, and convert and plan whatever is not there yet."""
+    """Lock the study's folder for the block, and convert and plan unless that is already done."""
     find_planner(options.planner)
     for name in options.trainers:
         find_trainer(name)
@@ -130,13 +130,12 @@ def plan_once(workspace: Workspace, options: StudyOptions) -> Experiment:
 
 
 def _plan(workspace: Workspace, planner: str) -> str:
-    """Returns the name of the plans. nnU-Net writes in place and trusts what it finds, so it gets a scratch folder."""
+    """Plan in a scratch folder, as nnU-Net writes in place and trusts existing files. Return the plans' file name."""
     workspace.preprocessed.mkdir(parents=True, exist_ok=True)
     with (
         scratch_folder(workspace.preprocessed.parent) as scratch,
-        environment_variables(
-            {"nnUNet_preprocessed": str(scratch), "nnUNet_n_proc_DA": "1"}
-        ),  # The planner fails on a user's 0.
+        # The planner fails if the user has set nnUNet_n_proc_DA to 0.
+        environment_variables({"nnUNet_preprocessed": str(scratch), "nnUNet_n_proc_DA": "1"}),
         workspace.quietly(),
     ):
         (staged := Path(scratch, DATASET)).mkdir()
@@ -151,18 +150,18 @@ def _plan(workspace: Workspace, planner: str) -> str:
 
 
 def _extract_fingerprint() -> None:
-    """nnU-Net would sort 10⁸ intensities of each sequence, in 5 GiB, for statistics that only CT is normalised with."""
+    """Extract the fingerprint from fewer samples: nnU-Net sorts 10⁸ per sequence (5 GiB), which only CT needs."""
     extractor = DatasetFingerprintExtractor(DATASET_ID, process_count())
     extractor.num_foreground_voxels_for_intensitystats, extractor.show_progress_bar = INTENSITY_SAMPLES, _on_terminal()
     extractor.run()
 
 
 def is_preprocessed(workspace: Workspace, experiment: Experiment) -> bool:
-    """Configurations share data by its identifier, and preprocessing it again would first delete it."""
+    """Return whether the data is ready. Configurations share it by identifier, and redoing it would delete it first."""
     done = workspace.preprocessing_record(experiment.configuration.data_identifier)
     if not (done.exists() and experiment.is_preprocessed):
         return False
-    if (recorded := read_whole_json(done)) and recorded != _steps(experiment):
+    if (recorded := read_whole_json(done)) and recorded != _preprocessing_settings(experiment):
         raise MMSCAError(
             f"{experiment.name} in {experiment.file} now asks for other preprocessing than its data had. "
             "Give it a data_identifier of its own."
@@ -175,18 +174,18 @@ def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
         return
     log.info("Preprocessing.")
     (done := workspace.preprocessing_record(experiment.configuration.data_identifier)).unlink(missing_ok=True)
-    for mask in workspace.preprocessed.glob("gt_segmentations/*"):  # nnU-Net would keep a copy that a kill cut short.
+    for mask in workspace.preprocessed.glob("gt_segmentations/*"):  # nnU-Net would keep a truncated copy.
         if mask.stat().st_size != (workspace.raw / "labelsTr" / mask.name).stat().st_size:
             mask.unlink()
     with workspace.entered(), workspace.quietly():
         nnunet.preprocess_dataset(
             DATASET_ID, experiment.plans.plans_name, [experiment.name], [process_count()], False, _on_terminal()
         )
-    write_json(done, _steps(experiment))
+    write_json(done, _preprocessing_settings(experiment))
 
 
-def _steps(experiment: Experiment) -> JsonObject:
-    return {key: value for key, value in experiment.configuration.configuration.items() if key.startswith(_STEPS)}
+def _preprocessing_settings(experiment: Experiment) -> JsonObject:
+    return {key: value for key, value in experiment.configuration.configuration.items() if key.startswith(_DATA_KEYS)}
 
 
 def process_count() -> int:
@@ -198,7 +197,7 @@ def _on_terminal() -> bool:
 
 
 def write_record(workspace: Workspace, runs: Sequence[Run], options: StudyOptions) -> JsonObject:
-    """Refuses results that were trained on other folds or with other plans than those in the folder now."""
+    """Write `study.json`, and refuse results trained on other splits or plans than those now in the folder."""
     sources = {case: entry["sha256"] for case, entry in read_json(workspace.raw / SOURCES_FILE).items()}
     splits = workspace.preprocessed / "splits_final.json"
     record: JsonObject = {
@@ -242,6 +241,6 @@ def _require_same_plans(model: ModelFolder, workspace: Workspace) -> None:
 
 
 def _changed(values: JsonObject, others: JsonObject) -> JsonObject:
-    """As JSON holds them. Of a path only its name is kept, because a report is passed on."""
+    """Return the `values` that differ from `others`, as JSON. Paths keep only their name, as reports get shared."""
     values, others = (json.loads(json.dumps(each, default=lambda path: path.name)) for each in (values, others))
     return {key: value for key, value in values.items() if value != others.get(key)}

@@ -1,4 +1,4 @@
-"""From a study's finished runs to its report.
+"""Choosing a grid's winners, ensembling, and writing the report of a study's finished runs.
 
 A grid's winner is chosen fold by fold, on patients set aside from that fold's training cases. Those patients are
 reported by another fold, so a single choice for all folds would have seen them.
@@ -51,9 +51,9 @@ def write_report(study: Study, winners: list[Run], *, device: str) -> Path:
 def _models(study: Study, winners: list[Run]) -> list[ModelFolder]:
     models: list[ModelFolder] = []
     for trainer in study.options.trainers:
-        own = {run.config.suffix: run.model for run in study.runs if run.model.trainer == trainer}
+        by_suffix = {run.config.suffix: run.model for run in study.runs if run.model.trainer == trainer}
         won = [run for run in winners if run.model.trainer == trainer]
-        models += [_link_winners(won, study.experiment, grid=list(own))] if won else own.values()
+        models += [_link_winners(won, study.experiment, grid=list(by_suffix))] if won else by_suffix.values()
     return models
 
 
@@ -87,13 +87,13 @@ def _ensemble(workspace: Workspace, models: list[ModelFolder], folds: list[int])
 
 def choose_winners(runs: Sequence[Run]) -> list[Run]:
     """Return the candidate with the lowest loss, for each trainer and fold of a grid."""
-    contests: dict[tuple[str, FoldName], list[Run]] = {}
+    candidates: dict[tuple[str, FoldName], list[Run]] = {}
     for run in runs:
         if run.candidate:
-            contests.setdefault((run.model.trainer, run.fold.name), []).append(run)
-    winners = [min(each, key=_loss) for each in contests.values()]
-    if lost := [run for run in winners if _loss(run) == math.inf]:
-        raise MMSCAError(f"Every setting of {lost[0].model.trainer} diverged in fold {lost[0].fold.name}.")
+            candidates.setdefault((run.model.trainer, run.fold.name), []).append(run)
+    winners = [min(group, key=_loss) for group in candidates.values()]
+    if diverged := [run for run in winners if _loss(run) == math.inf]:
+        raise MMSCAError(f"Every setting of {diverged[0].model.trainer} diverged in fold {diverged[0].fold.name}.")
     return [replace(run, candidate=False) for run in winners]
 
 

@@ -1,4 +1,4 @@
-"""Running the folds on this machine, with progress and time left."""
+"""Running folds in worker processes on this machine's GPUs or cores, with a progress bar."""
 
 import io
 import os
@@ -23,7 +23,7 @@ from nnunet_mmmsca.study.status import Phase, State, log_of, write_state
 from nnunet_mmmsca.utils.machine import usable_cores
 
 _ERROR = re.compile(r"[\w.]+(Error|Exception)\b")  # Hints and warnings may follow it.
-STOCK_LOADERS = 12  # nnU-Net starts so many if the host has the cores, even in a job that has fewer.
+STOCK_LOADERS = 12  # nnU-Net starts this many if the host has the cores, even in a job that has fewer.
 
 
 # nnU-Net's log lines, after their time stamp.
@@ -36,7 +36,7 @@ MOST_GPU_FAULTS = 2
 
 @dataclass(frozen=True)
 class Slot:
-    """The part of a machine that one run gets."""
+    """The device and cores that one run gets."""
 
     device: str
     cores: int
@@ -64,12 +64,12 @@ class Worker:
         )
 
     def stop(self) -> None:
-        """Our trainers then save after the current step."""
+        """Terminate the worker. Our trainers then save a checkpoint after the current step."""
         self._stopped = True
         self._process.terminate()
 
     def wait(self, on_line: Callable[[str], object] = str) -> State:
-        # If the worker is killed, its processes may live on and keep its output open. So wait for the worker itself.
+        # If the worker is killed, its children may live on and keep its output open. So wait for the worker itself.
         reader = threading.Thread(target=self._follow, args=(on_line,), daemon=True)
         reader.start()
         code = self._process.wait()
@@ -106,7 +106,7 @@ def describe_failure(run: Run, state: State) -> str:
 
 
 def run_locally(runs: Sequence[Run], *, device: str, side_by_side: bool = False) -> list[str]:
-    """Returns a sentence for each run that failed.
+    """Execute the runs on this machine, and return a message for each that failed.
 
     On a CPU, small networks run faster `side_by_side` than sharing each step. Full-size ones need the memory.
     """
@@ -119,13 +119,13 @@ def run_locally(runs: Sequence[Run], *, device: str, side_by_side: bool = False)
 
 
 def visible_gpus(count: int) -> list[str]:
-    """As a worker's CUDA_VISIBLE_DEVICES must name them. CUDA reads ours only up to its first invalid entry."""
+    """Return the GPUs' names for a worker's CUDA_VISIBLE_DEVICES. CUDA reads ours only up to an invalid entry."""
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [gpu.strip() for gpu in named.split(",")[:count]] if named else list(map(str, range(count)))
 
 
 class Runner:
-    """Keeps a worker in each slot. A failure stops no other run, and Ctrl-C stops them all."""
+    """A scheduler that keeps one worker in each slot. A failure stops no other run, and Ctrl-C stops them all."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._count, self._free = len(slots), SimpleQueue[Slot]()
@@ -137,7 +137,7 @@ class Runner:
         self._stopped = False
 
     def run(self, runs: Sequence[Run]) -> list[str]:
-        """A pre-training comes before the runs that start from it."""
+        """Execute the runs and return the failures. List a pre-training before the runs that start from it."""
         for run in runs:
             write_state(run.workspace, run.name, run.state("waiting"))
         self._bar = tqdm(
@@ -189,7 +189,7 @@ class Runner:
         return problem
 
     def _release(self, slot: Slot, state: State) -> bool:
-        """A GPU that is full or broken fails fastest, and would take every run. Returns whether it is retired."""
+        """Free the slot, or retire it and return True: a full or broken GPU fails fastest, and would take every run."""
         with self._lock:
             self._faults[slot] = self._faults[slot] + 1 if slot.gpu and "CUDA" in state.cause else 0
             if self._faults[slot] >= MOST_GPU_FAULTS and self._count > 1:
@@ -200,7 +200,7 @@ class Runner:
 
 
 class _Progress:
-    """Moves the study's bar as one run's log announces each epoch and each validation case."""
+    """One run's share of the progress bar, advanced as its log announces each epoch and validation case."""
 
     def __init__(self, run: Run, bar: tqdm) -> None:
         self._run, self._cost, self._bar = run, run.cost, bar

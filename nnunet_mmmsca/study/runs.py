@@ -34,7 +34,7 @@ PASSES_PER_STEP = 3  # A backward pass costs about two forward passes.
 
 @dataclass(frozen=True)
 class Cost:
-    """In forward passes of one patch."""
+    """The cost of a run, in forward passes of one patch."""
 
     epochs: int
     per_epoch: int
@@ -43,10 +43,10 @@ class Cost:
 
 @dataclass(frozen=True)
 class Run:
-    """What a study wants of one fold.
+    """One fold of one model, with the work that a study needs from it.
 
     Attributes:
-        validation_cases: Without any, the fold is only trained.
+        validation_cases: The cases to validate on. Without any, the fold is only trained.
         subsets: Whether those cases are also scored with every subset of the sequences.
         candidate: Whether it competes in a grid. It is then validated only once it has won its fold.
         pretraining: The run whose weights it starts from, without the heads.
@@ -119,8 +119,12 @@ class Run:
 def pending_runs(runs: Sequence[Run]) -> list[Run]:
     """Return the runs that are not done, and their pre-trainings. Those that must wait for one come last."""
     pending = [run for run in runs if not run.is_done]
-    waits = {run: first for run in pending if (first := run.pretraining) and not (run.fold.is_trained or first.is_done)}
-    return [*dict.fromkeys(waits.values()), *(run for run in pending if run not in waits), *waits]
+    waiting = {
+        run: pretraining
+        for run in pending
+        if (pretraining := run.pretraining) and not (run.fold.is_trained or pretraining.is_done)
+    }
+    return [*dict.fromkeys(waiting.values()), *(run for run in pending if run not in waiting), *waiting]
 
 
 def list_runs(workspace: Workspace, experiment: Experiment, options: StudyOptions) -> list[Run]:
@@ -144,9 +148,9 @@ def list_runs(workspace: Workspace, experiment: Experiment, options: StudyOption
 
 def plan_run(workspace: Workspace, experiment: Experiment, trainer: str, config: RunConfig) -> Run:
     """Add the run's configuration to the plans, and return a run of `fold_all`."""
-    own = experiment.with_config(config)
-    model = ModelFolder.named(workspace.results, trainer, own.plans.plans_name, own.name)
-    return Run(model.fold("all"), _cost_of(own, trainer_class(trainer)), config)
+    configured = experiment.with_config(config)
+    model = ModelFolder.named(workspace.results, trainer, configured.plans.plans_name, configured.name)
+    return Run(model.fold("all"), _cost_of(configured, trainer_class(trainer)), config)
 
 
 def trainer_class(name: str) -> type[nnUNetTrainer]:

@@ -1,4 +1,4 @@
-"""A training on cases outside any dataset, in a scratch workspace that lasts until it has finished."""
+"""Training on cases outside any dataset, in a scratch workspace that is kept until the training has finished."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +19,8 @@ from nnunet_mmmsca.utils.files import JsonObject, atomic_folder, read_json, writ
 from nnunet_mmmsca.utils.parallel import map_cases
 
 _PLANS, _CASES = "nnUNetPlans", "cases"
-_OF_THE_DATASET = ("inherits_from", "next_stage", "label_fraction", "pretrained", "set_aside", "patience")
-_MOST_AT_ONCE = 4  # Each holds several float copies of a case.
+_DATASET_SPECIFIC_KEYS = ("inherits_from", "next_stage", "label_fraction", "pretrained", "set_aside", "patience")
+_MOST_AT_ONCE = 4  # Cases preprocessed in parallel. Each needs several float copies in memory.
 
 
 def scratch_for(output: Path) -> Path:
@@ -50,14 +50,16 @@ def scratch_experiment(
     entries: JsonObject,
     origin: str,
 ) -> Iterator[tuple[Workspace, Experiment]]:
-    """The configuration `name` is the planned one with `entries`, and each of its folds trains on all `cases`.
+    """Yield a workspace whose configuration `name` is the planned one plus `entries`. Folds train on all `cases`.
 
-    A rerun continues if it has the same cases, plans and `origin`. The scratch folder goes when the block succeeds.
+    A rerun continues if it has the same cases, plans and `origin`. The scratch folder is removed on success.
     """
-    own = {key: value for key, value in planned.configuration.configuration.items() if key not in _OF_THE_DATASET}
+    inherited = {
+        key: value for key, value in planned.configuration.configuration.items() if key not in _DATASET_SPECIFIC_KEYS
+    }
     plans = {key: value for key, value in planned.plans.plans.items() if key != THRESHOLDS_KEY}
     plans |= {"dataset_name": DATASET, "plans_name": _PLANS}
-    plans["configurations"] = {name: own | {"data_identifier": _CASES, **entries}}
+    plans["configurations"] = {name: inherited | {"data_identifier": _CASES, **entries}}
     dataset = {
         key: value for key, value in planned.dataset.items() if key not in (PATIENTS_KEY, ABSENT_KEY, UNPREPARED_KEY)
     }

@@ -1,4 +1,4 @@
-"""Handing a study's runs to Slurm, through submitit."""
+"""Submitting a study's runs to Slurm, through submitit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from nnunet_mmmsca.study.workspace import Workspace, environment_variables
 from nnunet_mmmsca.utils.files import JsonObject
 from nnunet_mmmsca.utils.machine import usable_cores
 
-MOST_TIMEOUTS = 200  # Of one job. Pre-emptions are not counted.
+MOST_TIMEOUTS = 200  # Per job. Pre-emptions are not counted.
 _USERS_DEFAULTS = ("account", "partition", "qos", "reservation")
 
 
@@ -44,22 +44,20 @@ def submit(
     first: Callable[[], object] | None,
     last: Callable[[], object],
 ) -> int:
-    """`first` precedes the runs and `last` follows them, whether or not they succeed. Returns the number of jobs."""
+    """Submit `first`, the runs, then `last`, which runs even if they fail. Return the number of jobs."""
     submitit = require_slurm()
     jobs: JsonObject = {}
     executor = submitit.SlurmExecutor(workspace.logs / "slurm", max_num_timeout=MOST_TIMEOUTS)
     executor.update_parameters(job_name=job_name(workspace), time=cluster.minutes, ntasks_per_node=1, wckey=None)
 
     def add(name: str, work: Callable[[], object], after: Sequence[str]) -> str:
-        waited = ":".join(jobs[each].job_id for each in after if each in jobs)
-        options = cluster.options(device) | ({"dependency": f"afterany:{waited}"} if waited else {})
+        dependencies = ":".join(jobs[each].job_id for each in after if each in jobs)
+        options = cluster.options(device) | ({"dependency": f"afterany:{dependencies}"} if dependencies else {})
         executor.update_parameters(stderr_to_stdout=True, additional_parameters=options)
         kept = ["SLURM_CONF", *(f"SBATCH_{key.upper()}" for key in _USERS_DEFAULTS if key not in options)]
-        own = {name: os.environ[name] for name in kept if name in os.environ}
-        with (
-            submitit.helpers.clean_env(),
-            environment_variables(own),
-        ):  # We may be in a job, whose resources must not pass on.
+        environment = {name: os.environ[name] for name in kept if name in os.environ}
+        # This process may itself be in a job, whose resources the new job must not inherit.
+        with submitit.helpers.clean_env(), environment_variables(environment):
             jobs[name] = executor.submit(work)
         record_jobs(workspace, {job.job_id: name for name, job in jobs.items()})
         return jobs[name].job_id
@@ -73,8 +71,8 @@ def submit(
             write_state(workspace, run.name, run.state("waiting", job=job))
         add(REPORT_JOB, _Step(last), list(jobs))
     except BaseException as error:
-        for begun in jobs.values():
-            begun.cancel(check=False)
+        for submitted in jobs.values():
+            submitted.cancel(check=False)
         if isinstance(error, submitit.core.utils.FailedJobError):
             raise MMSCAError(f"Slurm refused a job, so none is left in its queue. {str(error).strip()}") from error
         raise
@@ -83,7 +81,7 @@ def submit(
 
 @dataclass
 class _Step:
-    """Work that can simply be started again."""
+    """A job without a checkpoint, which is simply started again when it is requeued."""
 
     work: Callable[[], object]
 
@@ -91,7 +89,7 @@ class _Step:
         self.work()
 
     def checkpoint(self) -> object:
-        """submitit calls this shortly before the time is up, and then requeues what it returns."""
+        """Return the job to requeue. submitit calls this shortly before the time limit."""
         return require_slurm().helpers.DelayedSubmission(self)
 
 
@@ -103,7 +101,7 @@ class _Training:
 
     def __call__(self) -> None:
         job = require_slurm().JobEnvironment().job_id
-        # Slurm signals every process of a job. A worker keeps ignoring what was ignored when it started.
+        # Slurm signals every process of a job. The worker inherits the signals that are ignored when it starts.
         on_warning = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         self._worker = Worker(self._run, Slot(self._device, usable_cores()), job=job)
         self._ending = ThreadPoolExecutor(1).submit(self._worker.wait)

@@ -1,4 +1,4 @@
-"""`mmsca status`: how far each run of a study is. It reads only logs, so it needs no torch."""
+"""Recording the state of a study's runs, and showing it in `mmsca status`. It reads only logs, so needs no torch."""
 
 import logging
 import statistics
@@ -16,7 +16,7 @@ from nnunet_mmmsca.training.names import PRETRAINER
 from nnunet_mmmsca.utils.files import read_json, write_json
 
 Phase = Literal["waiting", "running", "stopped", "failed", "finished", "unknown"]
-_ENDING = ".state.json"
+_STATE_SUFFIX = ".state.json"
 
 
 log = logging.getLogger(__name__)
@@ -29,32 +29,32 @@ UNKNOWN = "unknown"  # A job's state while Slurm does not answer.
 class State:
     phase: Phase
     epochs: int = 0
-    job: str = ""  # Its ID, if it went to Slurm.
+    job: str = ""  # The Slurm job's ID, if any.
     cause: str = ""
     validates: bool | None = None  # Whether it is finished only once validated. Format 1 does not say.
 
     @property
     def is_open(self) -> bool:
-        """A kill leaves it so."""
+        """Whether the run is recorded as waiting or running, as it still is after its process was killed."""
         return self.phase in ("waiting", "running")
 
 
 def write_state(workspace: Workspace, name: str, state: State) -> None:
-    write_json(workspace.logs / (name + _ENDING), asdict(state), shared=True)
+    write_json(workspace.logs / (name + _STATE_SUFFIX), asdict(state), shared=True)
 
 
 def read_states(workspace: Workspace) -> dict[str, State]:
-    files = sorted(workspace.logs.glob(f"*{_ENDING}"))
-    return {file.name.removesuffix(_ENDING): State(**read_json(file)) for file in files}
+    files = sorted(workspace.logs.glob(f"*{_STATE_SUFFIX}"))
+    return {file.name.removesuffix(_STATE_SUFFIX): State(**read_json(file)) for file in files}
 
 
 def log_of(workspace: Workspace, name: str, state: State) -> Path:
-    """Only Slurm's own says why a job ended without a word from us."""
+    """Return the log to read: Slurm's for a stopped job, because only that says why it ended, or else the run's."""
     return workspace.job_log(state.job) if state.job and state.phase == "stopped" else workspace.log(name)
 
 
 def close_states(workspace: Workspace) -> None:
-    """For a study that has claimed the folder, and so knows that nothing else runs."""
+    """Mark waiting and running runs as stopped. Call this only with the folder locked, when nothing else runs."""
     for name, state in read_states(workspace).items():
         if state.is_open:
             write_state(workspace, name, replace(state, phase="stopped"))
@@ -65,17 +65,17 @@ class RunStatus:
     model: str
     fold: str
     state: str  # waiting, running, validating, stopped, failed, finished or unknown
-    epoch: int  # The number that have ended.
+    epoch: int  # The number of completed epochs.
     epochs: int
     dice: float | None  # nnU-Net's mean over the validation cases once there is one, and until then its pseudo Dice.
-    seconds_left: float | None  # Of training.
+    seconds_left: float | None  # Training only, without validation.
     job: str
     cause: str
     log: Path
 
 
 def read_status(folder: Path) -> list[RunStatus]:
-    """Every run that was begun or asked for in a study's folder.
+    """Return the status of every run that was started or requested in a study's folder.
 
     Example:
         failed = [run.log for run in read_status(Path("study")) if run.state == "failed"]
@@ -140,7 +140,7 @@ def _open(folder: Path) -> Workspace:
 
 
 def _current_state(state: State | None, fold: Fold, jobs: dict[str, str], *, claimed: bool) -> State:
-    """A process that was killed could not record its end, and nnUNetv2_train records nothing."""
+    """Infer a run's actual state: a killed process cannot record its end, and nnUNetv2_train records nothing."""
     if state and state.job in jobs and state.phase not in ("failed", "finished"):
         phases: dict[str, Phase] = {"RUNNING": "running", UNKNOWN: "unknown"}
         return replace(state, phase=phases.get(jobs[state.job], "waiting"))
@@ -153,7 +153,7 @@ def _current_state(state: State | None, fold: Fold, jobs: dict[str, str], *, cla
 
 
 def _is_only_trained(model: ModelFolder) -> bool:
-    """Return whether it is a pre-training, or competes in a grid."""
+    """Return whether the model needs no validation, as a pre-training or a candidate in a grid."""
     return model.trainer == PRETRAINER or (model.exists and bool(model.setting("set_aside")))
 
 
@@ -162,13 +162,14 @@ def _status(workspace: Workspace, fold: Fold, state: State) -> RunStatus:
     total = state.epochs or (record.schedule.num_epochs if record else 0)
     summary, trained = fold.summary(), fold.is_trained
     recent = [epoch["seconds"] for epoch in epochs[-RECENT_EPOCHS:] if not trained and state.phase != "finished"]
+    pseudo_dice = epochs[-1].get("dice") if epochs else None
     return RunStatus(
         model=fold.model.name,
         fold=str(fold.name),
         state="validating" if state.phase == "running" and trained else state.phase,
         epoch=len(epochs),
         epochs=total,
-        dice=summary["foreground_mean"]["Dice"] if summary else epochs[-1].get("dice") if epochs else None,
+        dice=summary["foreground_mean"]["Dice"] if summary else pseudo_dice,
         seconds_left=statistics.median(recent) * (total - len(epochs)) if recent else None,
         job=state.job,
         cause=state.cause,

@@ -1,4 +1,4 @@
-"""A whole head-to-head: convert, plan, preprocess, train, compare."""
+"""`mmsca study`: convert, plan, preprocess, train and compare, on this machine or on Slurm."""
 
 import logging
 import os
@@ -69,7 +69,7 @@ def submit_study(sources: Sequence[Path], output: Path, options: StudyOptions, c
 
 
 def demo_source(output: Path) -> Path:
-    """Phantoms for a study in `output`, generated on first use."""
+    """Return the folder of phantoms for a demo study in `output`, generating them on first use."""
     source = output / "phantoms"
     if not source.exists():
         with atomic_folder(source) as staged:
@@ -100,7 +100,7 @@ def _report(study: Study, failures: list[str], *, device: str) -> Path:
 
 
 def _in_complete_folds(runs: list[Run], needed: list[Run]) -> list[Run]:
-    """Return the runs of the folds in which all that is `needed` is done."""
+    """Return the runs of the folds in which every `needed` run is done."""
     incomplete = {run.fold.name for run in needed if not run.is_done}
     return [run for run in runs if run.fold.name not in incomplete]
 

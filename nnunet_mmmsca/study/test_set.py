@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TestSet:
-    """`table` has a row for every case: its `set`, its `patient`, and whether that was `seen` in training."""
+    """The test cases. `table` has each case's `set` and `patient`, and whether the patient was `seen` in training."""
 
     unseen: list[Case]
     table: pd.DataFrame
@@ -43,31 +43,31 @@ class TestSet:
 def find_test_set(
     workspace: Workspace, pooled: Sequence[Source], tested: Sequence[Source], options: StudyOptions
 ) -> TestSet | None:
-    """The study's own held-out cases, and those of `tested`."""
+    """Return the test set of the study's held-out cases and the cases in `tested`, or None if there are neither."""
     held_out = {path.name.removesuffix(".nii.gz") for path in (workspace.raw / "labelsTs").glob("*.nii.gz")}
     if not held_out and not tested:
         return None
-    own = find_labelled(pooled, options.conversion, converted=True).cases
-    others = find_labelled(
+    study_cases = find_labelled(pooled, options.conversion, converted=True).cases
+    external = find_labelled(
         tested, replace(options.conversion, editions=options.test_editions, label_maps=options.test_label_maps)
     )
-    if others.unlabelled:
+    if external.unlabelled:
         log.warning(
-            "Not testing on %d cases without a mask: %s.", len(others.unlabelled), format_names(others.unlabelled)
+            "Not testing on %d cases without a mask: %s.", len(external.unlabelled), format_names(external.unlabelled)
         )
-    cases = {f"own/{case.name}": case for case in own} | {f"test/{case.name}": case for case in others.cases}
+    cases = {f"own/{case.name}": case for case in study_cases} | {f"test/{case.name}": case for case in external.cases}
     aliases = find_aliases([*pooled, *tested])
     with cache_beside(workspace.logs / "patients") as cache:
         description = _describe(cases), aliases, options.conversion.similar_names, options.conversion.allow_unprepared
-        patient_of, faults = cache.get(description, lambda: _match(cases, aliases, options.conversion))
-    problems = [*others.problems.values(), *(fault for key, fault in faults.items() if key.startswith("test/"))]
+        patient_of, errors = cache.get(description, lambda: _match(cases, aliases, options.conversion))
+    problems = [*external.problems.values(), *(error for key, error in errors.items() if key.startswith("test/"))]
     if not options.conversion.skip_bad:
         raise_if_any(problems, advice="--skip-bad leaves bad cases out.")
     for problem in problems:
         log.warning("Skipped: %s", problem)
     splits = read_json(workspace.raw / "splits_final.json")
     seen = {patient_of[f"own/{official_name(name)}"] for split in splits for side in split.values() for name in side}
-    valid = {key: case.name for key, case in cases.items() if key not in faults}
+    valid = {key: case.name for key, case in cases.items() if key not in errors}
     chosen = {name: key for key, name in valid.items() if name in held_out or key.startswith("test/")}
     if tested and not any(key.startswith("test/") for key in chosen.values()):
         raise MMSCAError("The sources after --test hold no valid case with a mask.")
@@ -80,7 +80,7 @@ def find_test_set(
 
 
 def _describe(cases: Mapping[str, Case]) -> object:
-    """All that `_match` reads, wherever the files lie."""
+    """Return the cache key for `_match`: everything that it reads, independent of where the files are."""
     digests = try_cases(Case.digest, list(cases.values()), title="Checking")
     return list(map(str, digests)), {
         key: replace(c, images=dict.fromkeys(c.images, Path()), mask=None) for key, c in cases.items()
@@ -90,26 +90,26 @@ def _describe(cases: Mapping[str, Case]) -> object:
 def _match(
     cases: Mapping[str, Case], aliases: Mapping[str, Aliases], options: ConversionOptions
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """The patient of each case, and the fault of each bad one, which so shows before any training."""
-    with_asymmetry, own = spans_eras(cases.values()), {key for key in cases if key.startswith("own/")}
+    """Return each case's patient and each bad case's error, so that errors are reported before any training."""
+    with_asymmetry, study_keys = spans_eras(cases.values()), {key for key in cases if key.startswith("own/")}
 
     def examine(key: str) -> ScanFingerprint:
         scan, _ = read_labelled(cases[key])
-        if key not in own:
+        if key not in study_keys:
             require_prepared(scan, allow=options.allow_unprepared)
         return fingerprint_scan(scan, with_asymmetry=with_asymmetry)
 
     outcomes = dict(zip(cases, try_cases(examine, list(cases), title="Matching patients"), strict=True))
-    raise_if_any([str(each) for each in outcomes.values() if isinstance(each, UnexpectedError)])
-    fingerprints = {key: each for key, each in outcomes.items() if isinstance(each, ScanFingerprint)}
-    index = PatientIndex.of_cases(cases, fingerprints, aliases, similar_names=options.similar_names, settled=own)
+    raise_if_any([str(outcome) for outcome in outcomes.values() if isinstance(outcome, UnexpectedError)])
+    fingerprints = {key: outcome for key, outcome in outcomes.items() if isinstance(outcome, ScanFingerprint)}
+    index = PatientIndex.of_cases(cases, fingerprints, aliases, similar_names=options.similar_names, settled=study_keys)
     return {key: index[key] for key in cases}, {
-        key: str(each) for key, each in outcomes.items() if key not in fingerprints
+        key: str(outcome) for key, outcome in outcomes.items() if key not in fingerprints
     }
 
 
 def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, *, device: str) -> pd.DataFrame:
-    """Every model is tiled, as the rivals must be, and none is post-processed."""
+    """Score each model on the test set, with the sliding window (which the rivals need) and no post-processing."""
     tables = []
     for name, repeats in comparison.repeats.items() if test.unseen else ():
         for model in (each for each in repeats if not each.folder.is_ensemble):

@@ -87,11 +87,11 @@ def _train(run: Run, trainer: nnUNetTrainer) -> None:
     except DivergedError:
         if not run.candidate:
             raise
-        run.fold.write_set_aside_loss(None)  # A grid may well hold such settings.
+        run.fold.write_set_aside_loss(None)  # Some settings of a grid are expected to diverge.
 
 
 def _validate(run: Run, trainer: nnUNetTrainer) -> None:
-    """Keep whole probabilities only for an ensemble, because they take tens of megabytes a case."""
+    """Validate the fold. Full probability maps take tens of megabytes a case, so keep them only for an ensemble."""
     run.fold.summary_file.unlink(missing_ok=True)
     trainer.perform_actual_validation(True)
     for case in () if run.save_probabilities else run.validation_cases:
@@ -105,7 +105,7 @@ def _validate(run: Run, trainer: nnUNetTrainer) -> None:
 
 
 def _score_subsets(run: Run, *, device: str) -> None:
-    """Give the model zeros for each absent sequence. An incomplete case cannot fill the table, and is left out."""
+    """Score every subset of the sequences, with zeros for absent ones. Cases that lack a sequence are left out."""
     segmenter = Segmenter(
         run.model.path,
         folds=run.fold.name,
@@ -127,12 +127,14 @@ def _score_subsets(run: Run, *, device: str) -> None:
 
 
 def _score(segmenter: Segmenter, case: Case) -> Iterator[SubsetScore]:
-    """Each sequence is normalised by itself, so one preparation serves every subset."""
+    """Yield a case's Dice for every subset. Sequences are normalised separately, so it is preprocessed only once."""
     scan, tissues = read_labelled(case)
     preprocessed = segmenter.prepare(scan, GLIOMA)
-    (whole,) = preprocessed.prepared
+    (complete,) = preprocessed.prepared
     for name, kept in SUBSETS.items():
-        shown = torch.tensor([channel in kept for channel in CHANNELS]).view(-1, 1, 1, 1)
-        predicted = segmenter.run(replace(preprocessed, prepared=[replace(whole, data=whole.data * shown)])).tissues
+        present = torch.tensor([channel in kept for channel in CHANNELS]).view(-1, 1, 1, 1)
+        predicted = segmenter.run(
+            replace(preprocessed, prepared=[replace(complete, data=complete.data * present)])
+        ).tissues
         for region, dice in dice_by_region(tissues, predicted, REGIONS).items():
             yield case.name, name, region, dice

@@ -1,4 +1,4 @@
-"""The folders of a study."""
+"""The folders of a study, its lock, and the environment variables that point nnU-Net at them."""
 
 import os
 import signal
@@ -45,7 +45,7 @@ class Workspace:
 
     @property
     def own_folders(self) -> list[Path]:
-        """Those that hold volumes, which a source around them must not take for cases."""
+        """The study's folders that hold volumes, which must be ignored if they lie inside a source."""
         return [self.test, *(self.root / name for name in NNUNET_FOLDERS)]
 
     @property
@@ -53,7 +53,7 @@ class Workspace:
         return self.root / "logs"
 
     def preprocessing_record(self, data_identifier: str) -> Path:
-        """It is written once that data is whole."""
+        """Return the path of the file that is written once this preprocessed data is complete."""
         return self.preprocessed / f"{data_identifier}.preprocessed"
 
     def log(self, run: str) -> Path:
@@ -67,7 +67,7 @@ class Workspace:
         try:
             with FileLock(self.logs / _LOCK, timeout=0):
                 return False
-        except OSError:  # A timeout, or a folder that we may only read. Its states are then taken at their word.
+        except OSError:  # A timeout, or a read-only folder. The recorded states are then trusted.
             return True
 
     @contextmanager
@@ -85,20 +85,20 @@ class Workspace:
         return environment_variables({name: str(self.root / name) for name in NNUNET_FOLDERS})
 
     def remove_leftovers(self) -> None:
-        """The scratch folders of a study that was killed."""
+        """Remove the scratch folders left by a study that was killed."""
         for parent in (self.root, *self.root.glob("nnUNet_*"), self.results, self.results / "ensembles"):
             remove_abandoned_scratch(parent)
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
-        """For calling nnU-Net in this process. What it prints goes to a log."""
-        with (self.logs / "study.log").open("a", encoding="utf-8") as log, redirect_stdout(log), _plain_sigterm():
+        """Prepare for calling nnU-Net in this process: log what it prints, and use the default SIGTERM handler."""
+        with (self.logs / "study.log").open("a", encoding="utf-8") as log, redirect_stdout(log), _default_sigterm():
             yield
 
 
 @contextmanager
 def environment_variables(values: Mapping[str, str]) -> Iterator[None]:
-    """nnU-Net takes its folders only from the environment."""
+    """Set environment variables for the block. nnU-Net takes its folders only from the environment."""
     previous = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -110,8 +110,8 @@ def environment_variables(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _plain_sigterm() -> Iterator[None]:
-    """nnU-Net forks pools and ends them by SIGTERM. A child that inherits a handler may miss it, and then both hang."""
+def _default_sigterm() -> Iterator[None]:
+    """Reset SIGTERM for the block: nnU-Net ends forked pools with it, and an inherited handler can miss it and hang."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
