@@ -1,1 +1,1 @@
-"""From a model folder and scans to masks."""
+"""Inference: loading trained models, segmenting scans with them, and writing the masks."""

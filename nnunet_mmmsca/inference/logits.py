@@ -1,4 +1,4 @@
-"""Running every fold of a model over a prepared scan: as nnU-Net does, or fast."""
+"""Computing each fold's logits for a preprocessed scan, with nnU-Net's predictor or a faster one."""
 
 import io
 import itertools
@@ -25,7 +25,7 @@ TILE_STEP = 0.5  # nnU-Net's.
 MOST_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
 CPU_BATCH_VOXELS = 2**18
 TRAINING_BATCHES_AT_ONCE = 4  # On a GPU. Without gradients, a voxel takes a fraction of the memory.
-KEPT_VALUES_PER_VOXEL = 400  # What the passes of a full-width network take on a CPU if freed blocks are kept.
+KEPT_VALUES_PER_VOXEL = 400  # A full-width network's memory use on a CPU if freed blocks are kept.
 MOST_KEPT_BYTES = 6 * GIB  # So that the whole command stays within 8 GB.
 
 Window = tuple[slice | int, ...]
@@ -55,16 +55,13 @@ class StockPredictor:
 
 
 class FastPredictor:
-    """One pass where the patch covers much of the scan, and else nnU-Net's tiles, in batches and channels-last."""
+    """A predictor that takes one pass if the patch covers much of the scan, else batched channels-last tiles."""
 
     def __init__(self, model: TrainedModel, *, device: torch.device, mirror: bool, one_pass: bool = True) -> None:
         self._one_pass = one_pass
         configuration, axes = model.configuration, model.mirror_axes if mirror else ()
-        self._device, self._patch, self._heads = (
-            device,
-            tuple(configuration.patch_size),
-            model.labels.num_segmentation_heads,
-        )
+        self._device, self._patch = device, tuple(configuration.patch_size)
+        self._heads = model.labels.num_segmentation_heads
         self._flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
         self._strides, self._networks = configuration.pool_op_kernel_sizes, model.networks
         self._tiling = Tiling(self._strides) if takes_any_size(model.networks[0]) else None
@@ -96,25 +93,28 @@ class FastPredictor:
         return [each[(slice(None), *inside[1:])].half().cpu() for each in logits]
 
     def _whole(self, data: Tensor, starts: list[list[int]]) -> list[Tensor]:
-        """The two deepest halvings may round, so a U-Net of six stages needs a multiple of 8, not 32."""
+        """Predict in one pass. The two deepest halvings may round, so six stages need a multiple of 8, not 32."""
         multiples = np.prod([[1] * len(self._patch), *self._strides[:-2]], axis=0).tolist()
         data, inside = pad_nd_image(data, None, "constant", {"value": 0}, True, multiples)
         axes = [
-            Axis.of(size, [where.start + start for start in own], edge)
-            for size, where, own, edge in zip(data.shape[1:], inside[1:], starts, self._patch, strict=True)
+            Axis.of(size, [where.start + start for start in offsets], edge)
+            for size, where, offsets, edge in zip(data.shape[1:], inside[1:], starts, self._patch, strict=True)
         ]
         logits = self._run(data, [(slice(None),)], axes, weight=data.new_ones(()))
         return [each[(slice(None), *inside[1:])] for each in logits]
 
     def _tiled(self, data: Tensor, starts: list[list[int]]) -> list[Tensor]:
         slices = [range(data.shape[1])] if len(self._patch) == 2 else []
-        spans = [[slice(start, start + edge) for start in own] for own, edge in zip(starts, self._patch, strict=True)]
+        spans = [
+            [slice(start, start + edge) for start in axis_starts]
+            for axis_starts, edge in zip(starts, self._patch, strict=True)
+        ]
         windows = list(itertools.product([slice(None)], *slices, *spans))
         gaussian = compute_gaussian(self._patch, dtype=torch.float32, device=self._device)
         return self._run(data, windows, [Axis.of(edge, [0], edge) for edge in self._patch], weight=gaussian)
 
     def _run(self, data: Tensor, windows: list[Window], axes: list[Axis], *, weight: Tensor) -> list[Tensor]:
-        """Each fold's mean over the windows and their mirrorings."""
+        """Return each fold's mean logits over the windows and their mirrorings."""
         if self._tiling:
             self._tiling.set(axes, self._device)
         views = [(window, [axis + 1 for axis in flip]) for window in windows for flip in self._flips]

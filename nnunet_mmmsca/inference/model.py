@@ -48,20 +48,21 @@ class Preprocessing:
 
     @cached_property
     def channels(self) -> tuple[str, ...]:
-        """Numbered if their names do not tell them apart, as with four that are all called MRI."""
+        """The channel names, or numbers if the names are not unique, as with four that are all called MRI."""
         names = declared_channels(self.dataset)
         return names if len(set(names)) == len(names) else tuple(f"channel {index}" for index in range(len(names)))
 
     def oriented(self, scan: Scan, *, as_stock: bool = False) -> list[Volume]:
-        """By channel, with zeros for an absent one. A reader that ignores orientation showed BraTS in LPS."""
+        """Return the channels oriented as in training, zeros if absent. A non-reorienting reader saw BraTS in LPS."""
         grid = next(iter(scan.values()))
         reorients = self.plans.plans.get("image_reader_writer", "").endswith("WithReorient")
         blank = replace(grid, voxels=np.broadcast_to(np.float32(0), grid.voxels.shape))
-        affine = RAS if reorients else grid.affine if as_stock else LPS
+        without_reorienting = grid.affine if as_stock else LPS
+        affine = RAS if reorients else without_reorienting
         return [scan.get(name, blank).oriented_like(affine) for name in self.channels]
 
     def run(self, volumes: Sequence[Volume], labels: Volume | None = None) -> tuple[np.ndarray, np.ndarray, JsonObject]:
-        """The image, the labels and nnU-Net's properties."""
+        """Run nnU-Net's preprocessing, and return the image, the labels and its properties."""
         zooms = volumes[0].image_of(volumes[0].voxels, in_mm=True).header.get_zooms()
         return self.configuration.preprocessor_class(verbose=False).run_case_npy(
             np.array([volume.voxels.T for volume in volumes], np.float32, order="C"),
@@ -73,7 +74,7 @@ class Preprocessing:
         )
 
     def save(self, scan: Scan, labels: np.ndarray | None, stem: Path) -> None:
-        """As a training case. `labels` have the dataset's values, and none means only background."""
+        """Preprocess and save a training case. `labels` have the dataset's values; None means all background."""
         grid = next(iter(scan.values()))
         mask = replace(grid, voxels=np.zeros(grid.voxels.shape, np.uint8) if labels is None else labels)
         image, target, properties = self.run(self.oriented(scan), mask)
@@ -89,12 +90,12 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class NetworkInput:
-    """A scan as one model's network takes it."""
+    """A scan, preprocessed for one model's network."""
 
     data: Tensor
     properties: JsonObject
-    oriented: Volume  # The grid that nnU-Net was given,
-    affine: np.ndarray  # and the scan's own orientation.
+    oriented: Volume  # The grid that nnU-Net was given.
+    affine: np.ndarray  # The scan's own orientation.
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class TrainedModel(Preprocessing):
     thresholds: Thresholds | None
     folds: list[FoldName]
     networks: list[nn.Module]  # One for each fold.
-    digest: str  # Of the plans and the weights.
+    digest: str  # A hash of the plans and the weights.
 
     @classmethod
     def load(
@@ -145,11 +146,11 @@ class TrainedModel(Preprocessing):
         mirror_axes = tuple(first.get("inference_allowed_mirroring_axes") or ())
         shared = {key: value for key, value in plans.plans.items() if key not in (THRESHOLDS_KEY, "configurations")}
         # Format 1 stores this digest, of a Python literal and the weights, in an unfinished adaptation.
-        described_by = shared, configuration.configuration, dataset, first["trainer_name"], mirror_axes
-        digest = hashlib.sha256(str(described_by).encode())
-        for each, checkpoint in zip(networks, checkpoints, strict=True):
-            each.load_state_dict(checkpoint["network_weights"])
-            for tensor in (*each.parameters(), *each.buffers()):
+        digest_input = shared, configuration.configuration, dataset, first["trainer_name"], mirror_axes
+        digest = hashlib.sha256(str(digest_input).encode())
+        for fold_network, checkpoint in zip(networks, checkpoints, strict=True):
+            fold_network.load_state_dict(checkpoint["network_weights"])
+            for tensor in (*fold_network.parameters(), *fold_network.buffers()):
                 digest.update(tensor.detach().contiguous().numpy().data)
         thresholds = Thresholds.stored(plans.plans, dataset)
         return cls(
@@ -159,7 +160,7 @@ class TrainedModel(Preprocessing):
 
     @property
     def is_robust(self) -> bool:
-        """Whether it was trained to do without any of its sequences."""
+        """Whether it was trained to segment with any of its sequences missing."""
         return issubclass(self.trainer, MMSCATrainer_robust)
 
     def prepare(self, scan: Scan, *, as_stock: bool) -> NetworkInput:
@@ -169,7 +170,7 @@ class TrainedModel(Preprocessing):
         return NetworkInput(torch.as_tensor(data, dtype=torch.float32).contiguous(), properties, volumes[0], stored)
 
     def probabilities(self, logits: Tensor, prepared: NetworkInput) -> np.ndarray:
-        """Of each output, on the scan's own grid."""
+        """Return each output's probabilities, on the scan's own grid."""
         _, outputs = convert_predicted_logits_to_segmentation_with_correct_shape(
             logits, self.plans, self.configuration, self.labels, prepared.properties, True, torch.get_num_threads()
         )

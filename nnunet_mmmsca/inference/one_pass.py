@@ -1,4 +1,4 @@
-"""Lets a U-Net take a whole volume of any size, and normalise it as its tiles would be.
+"""One-pass inference: a U-Net takes a whole volume of any size, and normalises it as its tiles would be.
 
 A whole brain holds more background than the patches that a network was trained on, which shifts the statistics of
 every InstanceNorm. So each norm takes its statistics within each of nnU-Net's tiles, and every voxel gets the blend of
@@ -21,10 +21,10 @@ from nnunet_mmmsca.network.msca import GlobalBranch
 from nnunet_mmmsca.network.paper import PaperUNet
 from nnunet_mmmsca.network.unet import MMSCAUNet
 
-# Of a tile's Gaussian weight, as a share of its edge. nnU-Net's 1/8 would leave seams within the feature maps.
+# The sigma of a tile's Gaussian weight, as a share of its edge. nnU-Net's 1/8 would leave seams in the feature maps.
 SIGMA = 1 / 2
 CPU_CHUNK = 2**18  # Values whose float32 copy stays in a core's cache.
-_NEED_TILES = (nn.GroupNorm, nn.LayerNorm, SqueezeExcite)  # They average over space too, and are not followed here.
+_NEED_TILES = (nn.GroupNorm, nn.LayerNorm, SqueezeExcite)  # They too average over space, and are not wrapped here.
 
 
 def takes_any_size(network: nn.Module) -> bool:
@@ -41,7 +41,7 @@ class Axis:
 
     @classmethod
     def of(cls, size: int, starts: Sequence[int], edge: int) -> Axis:
-        """All mirrorings share the matrices, so they are made symmetric."""
+        """Build the matrices for tiles at `starts`. They are made symmetric, because all mirrorings share them."""
         offsets = torch.arange(size) - torch.tensor(starts)[:, None]
         covered = ((offsets >= 0) & (offsets < edge)).float()
         weights = torch.softmax(-0.5 * ((offsets - (edge - 1) / 2) / (SIGMA * edge)) ** 2, dim=0)
@@ -65,17 +65,17 @@ class _Level:
         )
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the variance in float32, by sample, tile along the first axis, tile within a slice, channel."""
+        """Return the float32 mean and variance, by sample, tile along the first axis, tile in a slice, and channel."""
         sums = []
         with torch.autocast(features.device.type, enabled=False):
             for slices in _in_chunks(features):
-                exact = slices.float()
-                sums.append(torch.stack([self._mean_within @ exact, self._mean_within @ exact.square()]))
+                values = slices.float()
+                sums.append(torch.stack([self._mean_within @ values, self._mean_within @ values.square()]))
             mean, square = torch.einsum("tz,mbzsc->mbtsc", self._mean_along, torch.cat(sums, dim=2))
         return mean, (square - mean.square()).clamp_min_(0)
 
     def transform_(self, features: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        """Multiplies and adds each voxel's blend of values that are given by tile, as `moments` gives them."""
+        """Scale and shift each voxel in place by its blend of per-tile values, laid out as `moments` returns them."""
         if scale.shape[1:3] == (1, 1):
             shape = (*features.shape[:2], *[1] * (features.ndim - 2))
             return torch.addcmul(
@@ -90,7 +90,7 @@ class _Level:
 
 
 def _in_chunks(features: Tensor) -> tuple[Tensor, ...]:
-    """Views by sample, slice, voxel and channel."""
+    """Split the features into views, each indexed by sample, slice, voxel and channel."""
     rows = features.movedim(1, -1).view(len(features), features.shape[2], -1, features.shape[1])
     return rows.split(max(1, CPU_CHUNK // rows[:, 0].numel()) if features.is_cpu else rows.shape[1], dim=1)
 
@@ -117,7 +117,7 @@ def _shape(axes: Sequence[Axis]) -> tuple[int, ...]:
 
 
 class _TiledNorm(nn.Module):
-    """Works in place: in these networks only the norm reads its convolution's output."""
+    """InstanceNorm with per-tile statistics. It works in place: only the norm reads its convolution's output."""
 
     def __init__(self, norm: nn.InstanceNorm2d | nn.InstanceNorm3d, tiling: Tiling) -> None:
         super().__init__()
@@ -150,7 +150,7 @@ def _channels_last(features: Tensor) -> Tensor:
 
 
 class _CroppedUpsampling(nn.Module):
-    """Halving rounds an odd size up, so doubling it again gives one voxel more than the skip has."""
+    """An upsampling cropped to the skip. Halving rounds an odd size up, so doubling gives one voxel too many."""
 
     def __init__(self, upsample: nn.Module, tiling: Tiling) -> None:
         super().__init__()
@@ -161,7 +161,7 @@ class _CroppedUpsampling(nn.Module):
 
 
 def follow_tiling(network: nn.Module, tiling: Tiling) -> None:
-    """Wraps the layers that depend on the input's size. With a single tile, the function is unchanged."""
+    """Wrap the layers that depend on the input's size. With a single tile, the function is unchanged."""
     for parent in list(network.modules()):
         for name, layer in parent.named_children():
             if isinstance(layer, nn.InstanceNorm2d | nn.InstanceNorm3d) and not layer.track_running_stats:

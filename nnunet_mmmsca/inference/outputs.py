@@ -1,4 +1,4 @@
-"""The folder that `mmsca predict` writes."""
+"""The folder that `mmsca predict` writes: masks, extra outputs and the table of volumes."""
 
 import hashlib
 import math
@@ -38,7 +38,7 @@ _COLUMNS = ("case", "labels", *(f"{region}_ml" for region in POST_TREATMENT_REGI
 
 @dataclass(frozen=True)
 class _StoredMask:
-    """A whole mask that this command once wrote."""
+    """A complete mask that an earlier or the current `mmsca predict` wrote."""
 
     header: MaskHeader
     volume: Volume
@@ -49,11 +49,11 @@ class _StoredMask:
 
 
 class OutputFolder:
-    """Any thread may use it, each for a case of its own. Other processes may write to the folder meanwhile."""
+    """The output folder. Threads may share it, each with its own case, and other processes may write to it too."""
 
     def __init__(self, path: Path, extras: Collection[ExtraOutput] = ()) -> None:
         self.path, self.extras = path, extras
-        self.replaced: list[str] = []  # The names of the files that were put aside.
+        self.replaced: list[str] = []  # The names of the files that were moved aside.
         self.corrected: list[str] = []  # The cases whose masks someone has edited, and that were left as they are.
         self._rows: dict[tuple[str, str], Row] = {}  # By case and the digest of its mask.
         self._read_records()
@@ -81,7 +81,7 @@ class OutputFolder:
                 raise MMSCAError(f"{target} is one of the inputs, and would be overwritten. Choose another -o.")
 
     def is_current(self, case: str, origin: tuple[str, str]) -> bool:
-        """Whether the case needs no prediction: its mask has this `origin`, or someone has corrected it."""
+        """Return whether the case needs no prediction: its mask has this `origin`, or someone has corrected it."""
         if (stored := self._read(case)) is None:
             return False
         if not stored.corrected:
@@ -92,7 +92,7 @@ class OutputFolder:
         return True
 
     def write(self, case: str, segmentation: Segmentation, *, background: Volume) -> None:
-        """The mask goes first and comes back last, so that it never vouches for another run's files."""
+        """Write a case. The old mask goes first and the new one comes last, so no mask has another run's extras."""
         mask = compress(segmentation.mask)
         extras = {kind: self._content(kind, case, segmentation, background) for kind in self.extras}
         with self._locked():
@@ -104,23 +104,27 @@ class OutputFolder:
         self._rows[case, hashlib.sha256(mask).hexdigest()] = _row(case, stored)
 
     def write_table(self) -> tuple[pd.DataFrame, dict[str, str]]:
-        """Of every mask of ours in the folder, whichever run made it. Also returns why any could not be measured."""
+        """Tabulate all our masks in the folder, from any run. Return the table, and why any could not be measured."""
         with self._locked():
             self._read_records()
             files = OutputFiles(self.path / TABLE, move_others=True)
-            with cache_beside(self.path / TABLE) as cache:  # Or a loop over single cases would take quadratic time.
+            with cache_beside(self.path / TABLE) as cache:  # Without it, a loop over single cases is quadratic.
                 outcomes = try_cases(partial(self._measure, cache), self._cases, title="Measuring")
-            found = dict(zip(self._cases, outcomes, strict=True))
-            problems = {case: str(each) for case, each in found.items() if isinstance(each, MMSCAError)}
+            measured = dict(zip(self._cases, outcomes, strict=True))
+            problems = {case: str(each) for case, each in measured.items() if isinstance(each, MMSCAError)}
             rows = {
-                case: each if isinstance(each, dict) else self._unmeasured(case) for case, each in found.items() if each
+                case: each if isinstance(each, dict) else self._unmeasured(case)
+                for case, each in measured.items()
+                if each
             }
-            added = {case: {k: v for k, v in row.items() if k not in _COLUMNS} for case, row in self._earlier.items()}
-            table = pd.DataFrame([row | added.get(case, {}) for case, row in rows.items()])
+            user_columns = {
+                case: {k: v for k, v in row.items() if k not in _COLUMNS} for case, row in self._earlier.items()
+            }
+            table = pd.DataFrame([row | user_columns.get(case, {}) for case, row in rows.items()])
             table = table[[*(name for name in _COLUMNS if name in table), *(n for n in table if n not in _COLUMNS)]]
             if rows:
                 write_json(self.path / _SCANS, {case: self._scans[case] for case in rows if case in self._scans})
-                orphaned = any(any(cells.values()) for case, cells in added.items() if case not in rows)
+                orphaned = any(any(cells.values()) for case, cells in user_columns.items() if case not in rows)
                 files.write({TABLE: to_csv(table).encode()}, keep_earlier=orphaned)
         return table, problems
 
@@ -136,7 +140,7 @@ class OutputFolder:
         return self._rows.get(key) or cache.get((key, header), measure)
 
     def _unmeasured(self, case: str) -> Row:
-        """The row stays, because it may be all that tells whose labels the mask has."""
+        """Return a row without volumes. It is kept because it may be the only record of the mask's label scheme."""
         earlier = self._earlier.get(case, {})
         return {"case": case} | {name: earlier[name] for name in ("labels", *_NOTES) if name in earlier}
 
@@ -151,7 +155,7 @@ class OutputFolder:
             return overlay_png(background, tissues, title=case, cavity=cavity)
 
     def _header(self, case: str) -> MaskHeader | None:
-        """Many editors drop the header's text. The table then still shows that the mask was ours."""
+        """Return the mask's header, or rebuild it from the table, because many editors drop the header's text."""
         if header := read_mask_header(self.mask(case)):
             return header
         row = self._earlier.get(case, {})
@@ -161,7 +165,7 @@ class OutputFolder:
         return MaskHeader(edition, self._scans.get(case, ""), "", "", tuple(row.get("absent", "").split()), unprepared)
 
     def _read(self, case: str) -> _StoredMask | None:
-        """None if the mask is absent or damaged."""
+        """Read a case's mask, or return None if it is absent or damaged."""
         try:
             volume = Volume.read(self.mask(case))
         except MMSCAError:
@@ -171,12 +175,12 @@ class OutputFolder:
         return _StoredMask(header, volume)
 
     def _clear(self, case: str, origin: tuple[str, str]) -> None:
-        """A mask of other scans or models is work that this run does not redo."""
+        """Make room for a new mask. One of other scans or models is moved aside, as this run does not remake it."""
         mask, stored = self.mask(case), self._read(case)
         if stored and stored.corrected:
             raise MMSCAError(f"{mask} was edited during this run, so it stays.")
         if stored and stored.header.origin == origin:
-            return  # Only an extra was lacking, and the others still hold.
+            return  # Only an extra output was missing, and the others are still valid.
         if read_mask_header(mask):
             for file in (self._extra(case, kind) for kind in _ENDINGS):
                 if file.exists():
@@ -192,24 +196,22 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def _read_rows(table: Path, cases: Collection[str]) -> dict[str, dict[str, str]]:
-    """By case, however a spreadsheet has saved them since. It may have turned `001` into `1`."""
-    spelt = {patient_key(case): case for case in cases} | {case: case for case in cases}
+    """Return the table's rows by case, even after a spreadsheet has saved it and turned `001` into `1`."""
+    case_names = {patient_key(case): case for case in cases} | {case: case for case in cases}
     with suppress(MMSCAError, FileNotFoundError):
-        if found := read_table(table, lambda row: {"case", "labels"} <= set(row)):
-            header, *lines = (cells for _, cells in found)
+        if table_rows := read_table(table, lambda row: {"case", "labels"} <= set(row)):
+            header, *lines = (cells for _, cells in table_rows)
             rows = [{name: cell for name, cell in zip(header, cells, strict=False) if name} for cells in lines]
             named = {row["case"].removeprefix("'"): row for row in rows if row.get("case")}
-            return {spelt.get(case, case): row for case, row in named.items()}
+            return {case_names.get(case, case): row for case, row in named.items()}
     return {}
 
 
 def _row(case: str, stored: _StoredMask) -> Row:
     header, edition = stored.header, stored.header.edition
     tissues = stored.volume.relabelled(edition.labels, scheme=f"BraTS {edition.name}").ravel(order="K")
-    counts, millilitres = (
-        np.bincount(tissues[tissues != 0], minlength=len(Tissue)),
-        math.prod(stored.volume.spacing) / 1000,
-    )
+    counts = np.bincount(tissues[tissues != 0], minlength=len(Tissue))
+    millilitres = math.prod(stored.volume.spacing) / 1000
     unreliable = [*header.unprepared, "ET"] if "T1ce" in header.absent else header.unprepared
     notes = " ".join(header.absent), " ".join(unreliable), "yes" if stored.corrected else ""
     return {"case": case, "labels": edition.name, **dict(zip(_NOTES, notes, strict=True))} | {

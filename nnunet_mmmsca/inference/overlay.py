@@ -32,7 +32,7 @@ def draw_slice(panel: Axes, scan: np.ndarray, labels: np.ndarray, *, aspect: flo
 
 
 def overlay_png(scan: Volume, tissues: np.ndarray, *, title: str, cavity: bool) -> bytes:
-    """In each of the three planes, the slice with the most tumour, without the mask and with it."""
+    """Return a PNG of the slice with the most tumour in each of the three planes, without the mask and with it."""
     scan, labels = scan.oriented_like(LPS), replace(scan, voxels=tissues).oriented_like(LPS).voxels
     box = bounding_box(scan.voxels != 0)
     voxels, labels = scan.voxels[box], labels[box]
@@ -41,8 +41,8 @@ def overlay_png(scan: Volume, tissues: np.ndarray, *, title: str, cavity: bool) 
         across, down = (other for other in range(3) if other != axis)
         level = np.count_nonzero(labels if labels.any() else voxels, axis=(across, down)).argmax()
         plane, mask = (each.take(level, axis).T[:: 1 if axis == 2 else -1] for each in (voxels, labels))
-        for panel, shown in zip(column, (0 * mask, mask), strict=True):
-            draw_slice(panel, plane, shown, aspect=scan.spacing[down] / scan.spacing[across])
+        for panel, overlay in zip(column, (0 * mask, mask), strict=True):
+            draw_slice(panel, plane, overlay, aspect=scan.spacing[down] / scan.spacing[across])
             panel.text(0, 0.98, left, color="white", va="top", transform=panel.transAxes)
         column[0].set_title(view, color="white", fontsize=10)
     figure.suptitle(title, color="white", parse_math=False)

@@ -1,4 +1,4 @@
-"""`mmsca predict`: many cases, read and written beside the networks' work."""
+"""`mmsca predict`: segmenting many cases, with reading and writing in threads while the networks run."""
 
 import logging
 from collections import deque
@@ -94,11 +94,11 @@ def predict_cases(
     log.info("Masks: %d written, %d up to date, %d failed.", run.written, run.skipped, len(problems))
     if folder.corrected:
         log.info(
-            "Kept as corrected: %s. Remove such a mask to predict it anew.", format_names(folder.corrected, most=5)
+            "Kept as corrected: %s. Remove such a mask to predict it again.", format_names(folder.corrected, most=5)
         )
     if folder.replaced:
         log.warning(
-            "Kept in %s, since they were not this run's: %s.",
+            "Kept in %s, because this run did not write them: %s.",
             folder.path / REPLACED,
             format_names(folder.replaced, most=5),
         )
@@ -107,7 +107,7 @@ def predict_cases(
 
 
 class _Run:
-    """Only a few cases are under way at any time, so memory does not grow with their number."""
+    """The prediction of many cases. Only a few are under way at once, so memory does not grow with their number."""
 
     def __init__(self, segmenter: Segmenter, folder: OutputFolder, edition: str | None) -> None:
         self._segmenter, self._folder, self._edition = segmenter, folder, edition
@@ -124,12 +124,14 @@ class _Run:
                 reads.extend(pool.submit(self._read, ahead) for ahead in cases[index + threads : index + threads + 1])
                 if job and (write := self._attempt(case, partial(self._compute, case, job, pool))):
                     writes.append((case, write.result))
-                self.skipped += job is None and case.name not in self.problems
+                if job is None and case.name not in self.problems:
+                    self.skipped += 1
                 while len(writes) > (threads if index + 1 < len(cases) else 0):
-                    self.written += bool(self._attempt(*writes.popleft()))
+                    if self._attempt(*writes.popleft()):
+                        self.written += 1
 
     def _read(self, case: Case) -> _Job | None:
-        """None if the mask is already there."""
+        """Read and preprocess a case, or return None if it needs no new mask."""
         edition = self._segmenter.edition_for(case.edition, wanted=self._edition)
         lacking = [name for name in self._segmenter.channels if name not in case.images]
         settings = self._segmenter.digest, edition.name, case.stack, lacking
@@ -162,7 +164,7 @@ def _scans_digest(case: Case) -> str:
 
 
 def _single_case(sequences: Mapping[str, Path], name: str | None, folder: OutputFolder) -> Case:
-    """Every patient may have an `anat/t1.nii.gz`, and a loop over them must not leave only the last one's mask."""
+    """Return the case of these files. Refuse to replace another's mask: every patient may have `anat/t1.nii.gz`."""
     case = case_of_files({channel: Path(path) for channel, path in sequences.items()}, name)
     if (
         not (name or case.edition)

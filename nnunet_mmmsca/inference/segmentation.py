@@ -1,4 +1,4 @@
-"""What the folds and models together make of one scan."""
+"""Ensembling the logits of folds and models into one scan's mask, probabilities and disagreement map."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ class ModelLogits:
     folds: list[Tensor]
 
     def probabilities(self) -> np.ndarray:
-        """As in nnU-Net, folds are averaged as logits."""
+        """Return the model's probabilities. As in nnU-Net, folds are averaged as logits."""
         mean = functools.reduce(torch.add, self.folds) / len(self.folds)
         if not mean.isfinite().all():
             raise MMSCAError(f"The outputs of {self.model.folder.path} are not finite.")
@@ -37,20 +37,20 @@ class ModelLogits:
 
 @dataclass(frozen=True)
 class Segmentation:
-    """Each image is on the scan's own grid, and is computed when it is first asked for."""
+    """The result for one scan. Each image is on the scan's own grid, and is computed on first use."""
 
     grid: Volume
-    box: tuple[slice, ...]  # What the models saw of it. The rest is zero in every sequence.
+    box: tuple[slice, ...]  # The crop that the models saw. The rest is zero in every sequence.
     logits: Sequence[ModelLogits]
     thresholds: Thresholds
     edition: Edition
     absent: tuple[str, ...]  # The sequences that the scan lacks.
-    unprepared: tuple[str, ...] = ()  # What is wrong with it, if that was allowed.
+    unprepared: tuple[str, ...] = ()  # The preparation that the scan lacks, if that was allowed.
     origin: tuple[str, str] = ("", "")  # For the mask's header.
 
     @cached_property
     def mask(self) -> nibabel.Nifti1Image:
-        """In the labels of `edition`."""
+        """The mask, in the label scheme of `edition`."""
         image = self.grid.image_of(self._labels)
         self.header.write(image.header)
         return image
@@ -70,9 +70,12 @@ class Segmentation:
 
     @cached_property
     def probabilities(self) -> nibabel.Nifti1Image:
-        """One volume each for WT, TC, ET and, if a model has it, the cavity. They precede post-processing."""
+        """The probabilities before post-processing: a volume each for WT, TC, ET and any model's cavity."""
         cavity = any(each.model.scheme.has_cavity for each in self.logits)
-        maps = [_of_regions(each, outputs, REGIONS | CAVITY if cavity else REGIONS) for each, outputs in self._outputs]
+        maps = [
+            _region_probabilities(each, outputs, REGIONS | CAVITY if cavity else REGIONS)
+            for each, outputs in self._outputs
+        ]
         return self.grid.image_of(self._uncropped(np.moveaxis(np.mean(maps, axis=0), 0, -1).clip(0, 1)))
 
     @cached_property
@@ -92,7 +95,7 @@ class Segmentation:
 
     @cached_property
     def _ensembled(self) -> np.ndarray:
-        """As in nnU-Net, models are averaged as probabilities. Those with different outputs meet in their tissues."""
+        """The mask from the models' mean probabilities, as in nnU-Net, or per tissue if their outputs differ."""
         (first, outputs), *others = self._outputs
         if all(_output_tissues(model) == _output_tissues(first) for model, _ in others):
             return first.scheme.segment(sum((each for _, each in others), outputs) / len(self._outputs))
@@ -103,30 +106,30 @@ class Segmentation:
 
     @cached_property
     def _postprocessed(self) -> np.ndarray:
-        each = (
+        per_model = (
             whole_tumour_probability(model.scheme.tissue_probabilities(outputs)) for model, outputs in self._outputs
         )
-        tumour = functools.reduce(np.add, each) / len(self._outputs) if self.thresholds.probability else None
+        tumour = functools.reduce(np.add, per_model) / len(self._outputs) if self.thresholds.probability else None
         return self.thresholds.apply(self._ensembled, voxel_mm3=math.prod(self.grid.spacing), tumour=tumour)
 
     def _uncropped(self, cropped: np.ndarray) -> np.ndarray:
-        whole = np.zeros((*self.grid.voxels.shape, *cropped.shape[3:]), cropped.dtype, order="F")
-        whole[self.box] = cropped
-        return whole
+        full = np.zeros((*self.grid.voxels.shape, *cropped.shape[3:]), cropped.dtype, order="F")
+        full[self.box] = cropped
+        return full
 
 
 def _output_tissues(model: TrainedModel) -> list[object]:
-    """The tissues of each output."""
+    """Return the tissues of each output."""
     tissue_of = model.scheme.labels
     if not model.labels.has_regions:
         return [tissue_of[value] for value in model.labels.all_labels]
     return [{tissue_of[value] for value in np.ravel(region)} for region in model.labels.foreground_regions]
 
 
-def _of_regions(model: TrainedModel, outputs: np.ndarray, regions: Regions) -> list[np.ndarray]:
-    """A region's own output if there is one, and else the sum over its tissues."""
-    meaning, per_tissue = _output_tissues(model), functools.cache(lambda: model.scheme.tissue_probabilities(outputs))
+def _region_probabilities(model: TrainedModel, outputs: np.ndarray, regions: Regions) -> list[np.ndarray]:
+    """Return each region's probability: its own output if there is one, and else the sum over its tissues."""
+    by_output, per_tissue = _output_tissues(model), functools.cache(lambda: model.scheme.tissue_probabilities(outputs))
     return [
-        outputs[meaning.index(set(tissues))] if set(tissues) in meaning else per_tissue()[list(tissues)].sum(axis=0)
+        outputs[by_output.index(set(tissues))] if set(tissues) in by_output else per_tissue()[list(tissues)].sum(axis=0)
         for tissues in regions.values()
     ]

@@ -1,4 +1,4 @@
-"""`Segmenter`: scans in, mask out."""
+"""`Segmenter`, which preprocesses scans and segments them with an ensemble of folds and models."""
 
 import logging
 import os
@@ -40,7 +40,7 @@ Given = TypeVar("Given")
 
 @dataclass(frozen=True)
 class PreprocessedCase:
-    """A scan that only waits for the networks."""
+    """A scan that has been preprocessed for every model."""
 
     grid: Volume
     box: tuple[slice, ...]
@@ -52,7 +52,7 @@ class PreprocessedCase:
 
 
 class Segmenter:
-    """Keeps the folds of one or more models loaded, and segments scans with their ensemble.
+    """An ensemble of the folds of one or more models, kept loaded to segment scans.
 
     Example:
         segmenter = Segmenter("MMSCATrainer__nnUNetPlans__3d_fullres")
@@ -91,18 +91,18 @@ class Segmenter:
     def __call__(
         self, case: PathLike | None = None, *, edition: str | None = None, **sequences: Image
     ) -> nibabel.Nifti1Image:
-        """The mask of a case's folder, or of `t1`, `t1ce`, `t2` and `flair`, each a path or a nibabel image."""
+        """Return the mask of a case's folder, or of `t1`, `t1ce`, `t2` and `flair`, each a path or nibabel image."""
         return self.segment(case, edition=edition, **sequences).mask
 
     def segment(self, case: PathLike | None = None, *, edition: str | None = None, **sequences: Image) -> Segmentation:
-        """Also gives the probabilities and the disagreement between folds."""
+        """Segment a case, and return the mask with the probabilities and the disagreement between folds."""
         if (case is None) == (not sequences):
             raise MMSCAError("Give either a case's folder, or its sequences as t1=, t1ce=, t2= and flair=.")
         scan, named = self._read_sequences(sequences) if case is None else self._read_case(Path(case))
         return self.run(self.prepare(scan, self.edition_for(named, wanted=edition), named=named))
 
     def find(self, sources: Sequence[Source]) -> FoundCases:
-        """`_0000` is the models' first channel, unless they differ in that."""
+        """Find the cases in the sources. `_0000` is the models' first channel, unless their channel orders differ."""
         orders = {model.channels for model in self.models}
         numbering = orders.pop() if len(orders) == 1 else None
         return find_scans(sources, channels=self.channels, numbering=numbering, may_lack=self.may_lack)
@@ -122,11 +122,13 @@ class Segmenter:
         if wanted:
             return require_edition(wanted)
         cavity = any(model.scheme.has_cavity for model in self.models)
-        # 2024's names are 2023's, and its labels only add the cavity.
-        return named if named and named is not GLIOMA else POST_TREATMENT if cavity else GLIOMA
+        # BraTS 2024 names its files as 2023 does, and its labels only add the cavity.
+        if named and named is not GLIOMA:
+            return named
+        return POST_TREATMENT if cavity else GLIOMA
 
     def prepare(self, scan: Scan, edition: Edition, *, named: Edition | None = None) -> PreprocessedCase:
-        """May run in any thread, beside `run`. The mask is in `edition`, and the case is `named` as in one."""
+        """Preprocess a scan, in any thread, even during `run`. `edition` is the mask's, `named` the file names'."""
         grid = next(iter(scan.values()))
         if unprepared := require_prepared(scan, allow=self._allow_unprepared):
             log.warning("The mask of %s is unreliable: %s.", grid.path, ", ".join(unprepared))

@@ -1,1 +1,1 @@
-"""The network. It knows nothing of BraTS or of trainers."""
+"""MM-MSCA-AF, its pre-training heads and the networks it is compared with. None depends on BraTS or on trainers."""

@@ -16,11 +16,11 @@ KNOTS, REACH = 241, 6  # The equalising curve is tabulated from −6 to 6 standa
 
 
 class PaperUNet(MMSCAUNet):
-    """With deep supervision on it gives class logits, for the loss. With it off it gives nnU-Net's outputs.
+    """A U-Net that returns class logits for the loss with deep supervision on, and nnU-Net's outputs with it off.
 
     nnU-Net tells a network only how many outputs it has, not what they are. So there is always one class more than
     outputs, which for regions is the background and otherwise a spare, and buffers say which classes make each output.
-    They lie under `seg_layers`, which `-pretrained_weights` leaves alone.
+    They are stored under `seg_layers`, which `-pretrained_weights` does not load.
     """
 
     def __init__(self, plan: UNetPlan, *, in_channels: int, out_channels: int, deep_supervision: bool = False) -> None:
@@ -38,28 +38,28 @@ class PaperUNet(MMSCAUNet):
         return self.decoder.seg_layers.get_buffer(name)
 
     def set_outputs(self, outputs: Sequence[Sequence[int]], *, regions: bool) -> None:
-        """A region stands against all other classes. A class stands against the spare, which the softmax cancels."""
+        """Contrast a region with all other classes, or a class with the spare one, which the softmax cancels."""
         sides = self.fitted("sides").zero_()
         classes = {0, *(value for output in outputs for value in output)}
-        for index, own in enumerate(outputs):
-            sides[0, index, list(own)] = 1
-            sides[1, index, list(classes - set(own)) if regions else -1] = 1
+        for index, members in enumerate(outputs):
+            sides[0, index, list(members)] = 1
+            sides[1, index, list(classes - set(members)) if regions else -1] = 1
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         logits = super().forward(self.equalise(self.denoise(image.float())) * (image.abs() > BACKGROUND))
         return logits if isinstance(logits, list) else self.outputs(logits)
 
     def denoise(self, image: Tensor) -> Tensor:
-        """A Gaussian of three taps."""
-        side = 1 / (2 + math.exp(0.5 / SIGMA_VOXELS**2))
+        """Smooth the image with a three-tap Gaussian kernel."""
+        weight = 1 / (2 + math.exp(0.5 / SIGMA_VOXELS**2))
         for axis in self._blurred_axes:
             padding = [int(each == axis) for each in range(image.ndim - 1, 1, -1) for _ in range(2)]
             padded, size = functional.pad(image, padding, mode="replicate"), image.shape[axis]
-            image = torch.lerp(image, (padded.narrow(axis, 0, size) + padded.narrow(axis, 2, size)) / 2, 2 * side)
+            image = torch.lerp(image, (padded.narrow(axis, 0, size) + padded.narrow(axis, 2, size)) / 2, 2 * weight)
         return image
 
     def equalise(self, image: Tensor) -> Tensor:
-        """Each voxel by itself, so that no tile differs from another."""
+        """Apply the equalising curves voxel by voxel, so that the result does not depend on the tile."""
         curves = self.fitted("curves")
         position = (image.clamp(-REACH, REACH) + REACH) * ((KNOTS - 1) / (2 * REACH))
         below = position.floor().clamp_max(KNOTS - 2)
@@ -67,16 +67,16 @@ class PaperUNet(MMSCAUNet):
         return torch.lerp(curves.flatten()[index], curves.flatten()[index + 1], position - below)
 
     def fit_curves(self, values: Sequence[Tensor]) -> None:
-        """From each channel's denoised values within the brain, to a uniform distribution of variance 1."""
-        for curve, own in zip(self.fitted("curves"), values, strict=True):
-            knots = torch.linspace(-REACH, REACH, KNOTS, device=own.device)
-            curve.copy_((torch.searchsorted(own.sort().values, knots) / max(1, len(own)) - 0.5) * math.sqrt(12))
+        """Fit curves that map each channel's denoised brain intensities to a uniform distribution of variance 1."""
+        for curve, voxels in zip(self.fitted("curves"), values, strict=True):
+            knots = torch.linspace(-REACH, REACH, KNOTS, device=voxels.device)
+            curve.copy_((torch.searchsorted(voxels.sort().values, knots) / max(1, len(voxels)) - 0.5) * math.sqrt(12))
 
     def outputs(self, logits: Tensor) -> Tensor:
-        """For a region, the logit of its classes' summed probability."""
+        """Convert class logits to nnU-Net's outputs. A region's is the logit of its classes' summed probability."""
         logits, shape = logits.float(), (-1, *[1] * (logits.ndim - 2))
         inside, outside = (
-            torch.stack([(logits + members.view(shape)).logsumexp(dim=1) for members in side], dim=1)
-            for side in self.fitted("sides").log()
+            torch.stack([(logits + members.view(shape)).logsumexp(dim=1) for members in membership], dim=1)
+            for membership in self.fitted("sides").log()
         )
         return inside - outside

@@ -37,7 +37,7 @@ class BlockStyle:
 
 @dataclass(frozen=True)
 class UNetPlan:
-    """One entry per encoder stage, from full resolution down. The decoder has one fewer, from the bottom up."""
+    """The planned U-Net: one entry per encoder stage, top down. The decoder has one fewer, from the bottom up."""
 
     style: BlockStyle
     residual: bool
@@ -105,7 +105,7 @@ def _take(options: JsonObject, key: str, count: int) -> list[Any]:
 
 
 def _spread(value: Any, count: int, name: str) -> list[Any]:
-    """The plans may give one number where every entry is the same."""
+    """Return a list of `count` entries. The plans may give one number where every entry is the same."""
     values = [value] * count if isinstance(value, int) else list(value)
     if len(values) != count:
         raise _cannot_serve(f"{name} must have {count} entries, not {value!r}")

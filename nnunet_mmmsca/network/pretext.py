@@ -1,4 +1,4 @@
-"""What a U-Net learns from scans without labels."""
+"""The network and the loss for self-supervised pre-training of a U-Net on unlabelled scans."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,15 @@ from nnunet_mmmsca.network.plan import Conv
 
 EMBEDDING = 64
 TEMPERATURE = 0.1
-MOST_PLACES = 2048  # That are told apart at one level. The loss's memory grows with their square.
+MOST_PLACES = 2048  # Voxel positions contrasted at one level. The loss's memory grows with their square.
 CONTRAST_WEIGHT = 0.1
 
 
 class PretextNetwork(nn.Module):
-    """Takes two views of each patch, the first views first. Its state holds the U-Net's under the same names.
+    """A U-Net with projection heads. The U-Net's weights keep their names in the state dict.
 
-    Returns the first views restored by the decoder, and then an embedding of every view at each lower level.
+    The input has two views of each patch, all first views first. The output is the decoder's reconstruction of the
+    first views, followed by an embedding of every view at each lower level.
     """
 
     def __init__(self, unet: nn.Module, *, conv: Conv, widths: Sequence[int]) -> None:
@@ -36,7 +37,7 @@ class PretextNetwork(nn.Module):
 
 
 class PretextLoss(nn.Module):
-    """The squared error of the restored patches, and the contrastive loss of the embeddings."""
+    """The squared error of the reconstructed patches plus the contrastive loss of the embeddings."""
 
     def forward(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
         (restored, *embeddings), (images,) = outputs, targets
@@ -45,13 +46,13 @@ class PretextLoss(nn.Module):
 
 
 def info_nce(first: Tensor, second: Tensor) -> Tensor:
-    """Each place in one view must find itself in the other, among the places of every patch in the batch.
+    """Return the InfoNCE loss of matching each position across the views, among the positions of the whole batch.
 
     The second view is mirrored along its last axis.
     """
     one, other = (each.movedim(1, -1).flatten(0, -2) for each in (first, second.flip(-1)))
-    places = torch.randperm(len(one), device=one.device)[:MOST_PLACES]
+    positions = torch.randperm(len(one), device=one.device)[:MOST_PLACES]
     with torch.autocast(one.device.type, enabled=False):
-        similarity = functional.normalize(one[places]) @ functional.normalize(other[places]).T / TEMPERATURE
-    own = torch.arange(len(places), device=one.device)
-    return (functional.cross_entropy(similarity, own) + functional.cross_entropy(similarity.T, own)) / 2
+        similarity = functional.normalize(one[positions]) @ functional.normalize(other[positions]).T / TEMPERATURE
+    targets = torch.arange(len(positions), device=one.device)
+    return (functional.cross_entropy(similarity, targets) + functional.cross_entropy(similarity.T, targets)) / 2

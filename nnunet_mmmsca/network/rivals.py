@@ -1,4 +1,4 @@
-"""The networks that the paper compares itself with. Each takes one patch and gives one tensor of logits."""
+"""The networks that the paper compares MM-MSCA-AF with. Each maps a patch to one tensor of logits."""
 
 import math
 from types import ModuleType
@@ -17,17 +17,19 @@ TRANSBTS_LEVELS, TRANSBTS_WIDTH, TRANSBTS_LAYERS, TRANSBTS_HEADS = 4, 512, 4, 8
 
 
 def hca(plan: UNetPlan, *, in_channels: int, out_channels: int, patch: list[int]) -> nn.Module:
-    return _UNetAround(PyramidPooling(plan.style, plan.widths[-1]), plan, len(plan.widths), in_channels, out_channels)
+    return _UNetWithBottleneck(
+        PyramidPooling(plan.style, plan.widths[-1]), plan, len(plan.widths), in_channels, out_channels
+    )
 
 
 def transbts(plan: UNetPlan, *, in_channels: int, out_channels: int, patch: list[int]) -> nn.Module:
     levels = min(TRANSBTS_LEVELS, len(plan.widths))
     tokens = math.prod(patch) // math.prod(map(math.prod, plan.strides[:levels]))
-    return _UNetAround(Transformer(plan.widths[levels - 1], tokens), plan, levels, in_channels, out_channels)
+    return _UNetWithBottleneck(Transformer(plan.widths[levels - 1], tokens), plan, levels, in_channels, out_channels)
 
 
 class PyramidPooling(nn.Module):
-    """Averages over grids of several sizes, and fuses the upsampled results with the features. It has no attention."""
+    """Pooling over grids of several sizes, upsampled and fused with the features. It has no attention."""
 
     def __init__(self, style: BlockStyle, width: int) -> None:
         super().__init__()
@@ -49,7 +51,7 @@ class PyramidPooling(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Every voxel is a token with a learnt position, so it takes only the patch size that it was built for."""
+    """A transformer with a token and a learnt position per voxel, so it takes only the patch size it was built for."""
 
     def __init__(self, width: int, tokens: int) -> None:
         super().__init__()
@@ -72,8 +74,8 @@ class Transformer(nn.Module):
         return self.project(tokens.view(embedded.shape).movedim(-1, 1))
 
 
-class _UNetAround(nn.Module):
-    """The first levels of the planned U-Net, with two plain convolutions each."""
+class _UNetWithBottleneck(nn.Module):
+    """The first levels of the planned U-Net, with two plain convolutions each, around the given bottleneck."""
 
     def __init__(self, bottleneck: nn.Module, plan: UNetPlan, levels: int, in_channels: int, out_channels: int) -> None:
         super().__init__()
@@ -103,7 +105,7 @@ def attention_unet(plan: UNetPlan, *, in_channels: int, out_channels: int, patch
 
 
 class UNetPlusPlus(nn.Module):
-    """MONAI's has five levels whatever the plan. Its four nested outputs are averaged."""
+    """MONAI's UNet++, which has five levels whatever the plan. Its four nested outputs are averaged."""
 
     def __init__(self, plan: UNetPlan, *, in_channels: int, out_channels: int, patch: list[int]) -> None:
         super().__init__()
@@ -115,9 +117,9 @@ class UNetPlusPlus(nn.Module):
 
 
 class SwinUNETR(nn.Module):
-    """A planned width of 32 gives 48 features.
+    """MONAI's Swin UNETR, with a feature size of 48 for a planned width of 32.
 
-    MONAI's own forward pass wants multiples of 32, which would make a patch of 40³ four times as large. Its
+    MONAI's own forward pass needs multiples of 32, which would make a patch of 40³ four times as large. Its
     transformer takes any size, so here each upsampling is cropped to its skip instead.
     """
 
@@ -152,7 +154,7 @@ def _monai_networks() -> ModuleType:
 
 
 def _padded(image: Tensor, *, at_least: int) -> Tensor:
-    """So that the deepest level has more than one voxel to normalise."""
+    """Pad each axis to `at_least`, so that the deepest level has more than one voxel to normalise."""
     extra = [max(0, at_least - size) for size in image.shape[2:]]
     return functional.pad(image, [side for more in extra[::-1] for side in (0, more)]) if any(extra) else image
 
@@ -163,7 +165,7 @@ def _cropped(features: Tensor, *, like: Tensor) -> Tensor:
 
 
 class SegNet(nn.Module):
-    """The planned widths and pooling, with batch norm and ReLU, and three convolutions from the third level on."""
+    """SegNet with the planned widths and pooling, batch norm, ReLU, and three convolutions from the third level on."""
 
     def __init__(self, plan: UNetPlan, *, in_channels: int, out_channels: int, patch: list[int]) -> None:
         super().__init__()

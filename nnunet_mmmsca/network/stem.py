@@ -51,11 +51,11 @@ class StandInStems(ModalityStems):
 
     def convolve(self, image: Tensor) -> Tensor:
         absent = ~image.any(dim=tuple(range(2, image.ndim)), keepdim=True)
-        own = super().convolve(image)
-        return own.addcmul(self.stand_in(image), absent.repeat_interleave(self.width // image.shape[1], dim=1).to(own))
+        out = super().convolve(image)
+        return out.addcmul(self.stand_in(image), absent.repeat_interleave(self.width // image.shape[1], dim=1).to(out))
 
 
 def _block_diagonal(weight: Tensor, groups: int) -> Tensor:
-    """One dense convolution with zeros between the modalities is faster than a grouped one."""
-    own = torch.eye(groups, dtype=weight.dtype, device=weight.device).repeat_interleave(len(weight) // groups, dim=0)
-    return weight * own.view(*own.shape, *[1] * (weight.ndim - 2))
+    """Expand a grouped convolution's weight to a dense one with zeros between the modalities, which runs faster."""
+    mask = torch.eye(groups, dtype=weight.dtype, device=weight.device).repeat_interleave(len(weight) // groups, dim=0)
+    return weight * mask.view(*mask.shape, *[1] * (weight.ndim - 2))

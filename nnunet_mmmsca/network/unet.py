@@ -68,7 +68,7 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    """nnU-Net switches `deep_supervision` by name, and leaves `seg_layers` out of pretrained weights by name."""
+    """The decoder. By name, nnU-Net switches `deep_supervision` and leaves `seg_layers` out of pretrained weights."""
 
     def __init__(self, plan: UNetPlan, *, out_channels: int, gaf: bool, deep_supervision: bool) -> None:
         super().__init__()
@@ -112,7 +112,7 @@ class DecoderStage(nn.Module):
 
 
 def _planned_stages(plan: UNetPlan, *, in_channels: int) -> nn.Sequential:
-    """The planned stages without the first convolution. At least one stays at full resolution, to mix the stems."""
+    """Build the planned stages minus the first convolution. At least one stays at full resolution to mix the stems."""
     shared = vars(plan.style) | {
         "input_channels": in_channels,
         "n_stages": len(plan.widths),
@@ -128,7 +128,7 @@ def _planned_stages(plan: UNetPlan, *, in_channels: int) -> nn.Sequential:
 
 @torch.no_grad()
 def _initialise(module: nn.Module) -> None:
-    """As nnU-Net does. MSCA is a residual branch, so it starts small. `apply` visits children first."""
+    """Initialise as nnU-Net does. MSCA is a residual branch, so it starts small. `apply` visits children first."""
     InitWeights_He(1e-2)(module)
     init_last_bn_before_add_to_0(module)
     if isinstance(module, MSCA):

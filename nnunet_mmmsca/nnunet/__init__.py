@@ -1,1 +1,1 @@
-"""What nnU-Net stores: its results folders, its plans, and the settings that we keep in those."""
+"""nnU-Net's files: results folders, checkpoints, plans, and the settings that we store in the plans."""

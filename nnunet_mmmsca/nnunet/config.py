@@ -1,4 +1,4 @@
-"""The settings of a run, as a configuration in the plans holds them and as its name states them."""
+"""Run settings, training schedules and size presets: their entries in the plans, and their configuration names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ OPTIMIZERS = ("sgd", "adam", "adamw", "muon")
 
 
 RECIPE_SETTINGS = ("optimizer", "initial_lr", "patches_per_update", "set_aside", "patience")  # Only on the engine.
-_WORD_IN_NAME = {  # Any other setting goes by its own name.
+_WORD_IN_NAME = {  # Any other setting appears under its own name.
     "optimizer": "",
     "initial_lr": "lr",
     "patches_per_update": "batch",
@@ -45,7 +45,7 @@ class RunConfig:
         patience: The epochs without a better pseudo Dice on those patients, after which training stops.
         label_fraction: The share of a fold's training patients that it trains on.
         pretrained: Whether it starts from pre-trained weights.
-        pretrains: For a pre-training, the trainer whose network it is.
+        pretrains: For a pre-training, the trainer whose network is pre-trained.
     """
 
     optimizer: str | None = None
@@ -74,7 +74,7 @@ class RunConfig:
 
     @property
     def suffix(self) -> str:
-        """What it adds to a configuration's name, such as `_adamw_lr0.001_seed1` or `_labels0.1_pretrained`."""
+        """The ending of a configuration's name, such as `_adamw_lr0.001_seed1` or `_labels0.1_pretrained`."""
         return "".join(
             f"_{_WORD_IN_NAME.get(name, name)}{'' if value is True else value}"
             for name, value in self.to_plans().items()
@@ -100,7 +100,7 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The names, used as keys in the plans too, and the defaults are those of `nnUNetTrainer`'s attributes."""
+    """The length of a training. Field names (also the keys in the plans) and defaults are `nnUNetTrainer`'s."""
 
     num_epochs: int = 1000
     num_iterations_per_epoch: int = 250
@@ -116,7 +116,7 @@ class Schedule:
         return cls(**{each.name: configuration[each.name] for each in fields(cls) if each.name in configuration})
 
     def for_trainer(self, trainer: object) -> Schedule:
-        """A trainer may take a `share_of_steps`. One with `most_epochs` takes about as many, in longer epochs."""
+        """Scale to the trainer's `share_of_steps`. With `most_epochs`, take about as many steps in longer epochs."""
         share = getattr(trainer, "share_of_steps", 1)
         epochs = min(math.ceil(share * self.num_epochs), getattr(trainer, "most_epochs", self.num_epochs))
         steps = share * self.steps / epochs
@@ -130,7 +130,7 @@ class Schedule:
 
 
 def named_schedule(trainer: str) -> dict[str, int]:
-    """What the name of a trainer promises, which is known before it is made."""
+    """Return the schedule that a trainer's name states, such as `_100epochs`, without building the trainer."""
     return {"num_epochs": int(match[1])} if (match := re.search(r"_(\d+)epochs?(?![a-z])", trainer)) else {}
 
 
@@ -145,7 +145,7 @@ def require_one_schedule(trainer: str, own: Mapping[str, int], configuration: Js
 
 @dataclass(frozen=True)
 class Preset:
-    """Upper limits: a plan that is already smaller keeps its own values."""
+    """Upper limits for a scaled-down configuration. A plan that is already smaller keeps its own values."""
 
     patch: int
     widths: tuple[int, ...]
@@ -160,14 +160,14 @@ PRESETS = {
 
 
 def scaled_name(parent: str, *, preset: str | None, epochs: int | None) -> str:
-    """Names the results folder, so two settings never overwrite each other: `3d_fullres_small_20epochs`."""
+    """Return a name such as `3d_fullres_small_20epochs`, so that two settings never share a results folder."""
     if preset and epochs == PRESETS[preset].schedule.num_epochs:
         epochs = None
     return "_".join(part for part in (parent, preset, epochs and f"{epochs}epochs") if part)
 
 
 def derive_configuration(parent: str, planned: JsonObject, *, preset: str | None, epochs: int | None) -> JsonObject:
-    """The entry for the plans. `planned` is the parent configuration with its own inheritance resolved."""
+    """Return the child's entry in the plans. `planned` is the parent configuration with its inheritance resolved."""
     child: JsonObject = {"inherits_from": parent}
     if preset:
         limits = PRESETS[preset]
@@ -196,7 +196,7 @@ def _smaller_network(planned: JsonObject, preset: Preset) -> JsonObject:
 
 
 def _coarser_voxels(planned: JsonObject, preset: Preset) -> JsonObject:
-    """At 1 mm a small patch would see little of the brain, and a scan would need hundreds of tiles."""
+    """Return a coarser spacing: at 1 mm a small patch sees little of the brain, and a scan needs hundreds of tiles."""
     spacing = [max(size, preset.finest_spacing_mm) for size in planned["spacing"]]
     if spacing == planned["spacing"]:
         return {}

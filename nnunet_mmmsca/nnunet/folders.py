@@ -1,4 +1,4 @@
-"""nnU-Net's results folders. Nothing else knows their names, their files, or when a fold is finished.
+"""nnU-Net's results folders. Only this module knows their names, their files, and when a fold is finished.
 
 This module needs no torch, so that `mmsca status` answers at once.
 """
@@ -63,11 +63,11 @@ class ModelFolder:
         if cls(path).exists:
             return cls(path)
         nearest = next(each for each in (path, *path.parents) if each.exists())
-        fault = "is not an nnU-Net model" if nearest == path else "does not exist"
+        problem = "is not an nnU-Net model" if nearest == path else "does not exist"
         if nearby := [str(each) for pattern in _MODEL_PATTERNS for each in nearest.glob(pattern) if cls(each).exists]:
-            raise MMSCAError(f"{path} {fault}. There are: {format_names(nearby, most=10)}")
+            raise MMSCAError(f"{path} {problem}. There are: {format_names(nearby, most=10)}")
         raise MMSCAError(
-            f"{path} {fault}. Name the Trainer__plans__configuration folder, which holds dataset.json, plans.json "
+            f"{path} {problem}. Name the Trainer__plans__configuration folder, which holds dataset.json, plans.json "
             "and fold_0."
         )
 
@@ -138,14 +138,14 @@ class ModelFolder:
         return [Fold(path) for path in sorted(self.path.glob("fold_*")) if path.is_dir()]
 
     def dataset_folders(self, variable: str) -> list[Path]:
-        """Return where its dataset may lie in `nnUNet_raw` or `nnUNet_preprocessed`: beside the results, or as set."""
+        """Return the dataset's possible folders in `nnUNet_raw` or `nnUNet_preprocessed`: by the results, or as set."""
         roots = [self.path.parent.parent.parent / variable, os.environ.get(variable)]
         return [Path(root, self.plans["dataset_name"]) for root in roots if root]
 
 
 @dataclass(frozen=True)
 class Fold:
-    """A `fold_N` folder, which need not exist yet. Each question about it is answered from the disk."""
+    """A `fold_N` folder, which need not exist yet. Nothing is cached: every query reads the disk."""
 
     path: Path
 
@@ -192,7 +192,7 @@ class Fold:
         return self.validation / "summary.json"
 
     def summary(self) -> JsonObject | None:
-        """Return the validation's scores, if they are whole. nnU-Net writes them last, but in place."""
+        """Return the validation's scores, if the file is complete. nnU-Net writes it last, but not atomically."""
         return read_whole_json(self.summary_file)
 
     def probabilities_file(self, case: str) -> Path:
@@ -205,14 +205,14 @@ class Fold:
         self.checkpoint().replace(self.checkpoint(LATEST_CHECKPOINT))
 
     def record(self) -> TrainerRecord | None:
-        """Return what the trainer noted in `debug.json` when it last started."""
-        if not (noted := read_whole_json(self.path / "debug.json")):
+        """Return what the trainer recorded in `debug.json` when it last started."""
+        if not (debug := read_whole_json(self.path / "debug.json")):
             return None
         return TrainerRecord(
-            Schedule(**{key: int(noted[key]) for key in vars(Schedule())}),
-            label_fraction=float(noted.get("label_fraction", noted.get("_label_fraction", 1))),  # Or format 1's name.
-            share_of_steps=float(noted.get("share_of_steps", 1)),
-            hardware=noted.get("gpu_name") or noted.get("device", "").upper(),
+            Schedule(**{key: int(debug[key]) for key in vars(Schedule())}),
+            label_fraction=float(debug.get("label_fraction", debug.get("_label_fraction", 1))),  # Or format 1's name.
+            share_of_steps=float(debug.get("share_of_steps", 1)),
+            hardware=debug.get("gpu_name") or debug.get("device", "").upper(),
         )
 
     def epochs(self) -> dict[int, dict[str, float]]:
@@ -258,7 +258,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class TrainerRecord:
-    """What a fold really ran. The plans do not say that for a trainer that ignores them."""
+    """The settings that a fold actually ran with, which differ from the plans if the trainer ignores those."""
 
     schedule: Schedule
     label_fraction: float

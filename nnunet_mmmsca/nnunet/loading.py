@@ -1,4 +1,4 @@
-"""Opening a model that may be a stranger's. nnU-Net unpickles its checkpoints, and calls whatever its plans name."""
+"""Safe loading of an untrusted model. nnU-Net itself unpickles checkpoints, and calls whatever the plans name."""
 
 import inspect
 import math
@@ -44,7 +44,7 @@ _NUMPY_SCALARS: list[Any] = [
 
 
 def read_checkpoint(path: Path) -> JsonObject:
-    """Tensors are mapped, so that the optimiser's are never read."""
+    """Load a checkpoint without running code. Tensors are memory-mapped, so the optimiser's are never read."""
     try:
         with torch.serialization.safe_globals(_NUMPY_SCALARS):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -64,15 +64,15 @@ def require_known_network(configuration: ConfigurationManager) -> None:
 
 
 def require_known_steps(plans: PlansManager, configuration: ConfigurationManager) -> None:
-    """nnU-Net looks for these only in its own modules, but takes any name that one of them has imported."""
-    _require(_is_a(plans.label_manager_class, LabelManager), plans.plans.get("label_manager"))
-    _require(_is_a(configuration.preprocessor_class, DefaultPreprocessor), configuration.preprocessor_name)
+    """Refuse unknown processing steps. nnU-Net searches only its own modules, but accepts any name they import."""
+    _require(_is_subclass(plans.label_manager_class, LabelManager), plans.plans.get("label_manager"))
+    _require(_is_subclass(configuration.preprocessor_class, DefaultPreprocessor), configuration.preprocessor_name)
     for name in configuration.normalization_schemes:
-        found = recursive_find_python_class(str(Path(normalisations.__file__).parent), name, normalisations.__package__)
-        _require(_is_a(found, normalisations.ImageNormalization), name)
+        cls = recursive_find_python_class(str(Path(normalisations.__file__).parent), name, normalisations.__package__)
+        _require(_is_subclass(cls, normalisations.ImageNormalization), name)
     for step in ("data", "seg", "probabilities"):
-        found = recursive_find_resampling_fn_by_name(name := configuration.configuration[f"resampling_fn_{step}"])
-        _require(inspect.isfunction(found) and found.__module__.startswith("nnunetv2.preprocessing.resampling."), name)
+        func = recursive_find_resampling_fn_by_name(name := configuration.configuration[f"resampling_fn_{step}"])
+        _require(inspect.isfunction(func) and func.__module__.startswith("nnunetv2.preprocessing.resampling."), name)
 
 
 def require_valid_geometry(configuration: ConfigurationManager) -> None:
@@ -83,10 +83,10 @@ def require_valid_geometry(configuration: ConfigurationManager) -> None:
             raise MMSCAError(f"The {key} in the plans must be above 0, not {configuration.configuration[key]}.")
 
 
-def _is_a(found: object, kind: type) -> bool:
-    return isinstance(found, type) and issubclass(found, kind)
+def _is_subclass(value: object, base: type) -> bool:
+    return isinstance(value, type) and issubclass(value, base)
 
 
 def _require(known: bool, name: object) -> None:
     if not known:
-        raise MMSCAError(f"its plans would import {name}, which is not a layer, network or step that we know")
+        raise MMSCAError(f"its plans would import {name}, which is not a known layer, network or processing step")

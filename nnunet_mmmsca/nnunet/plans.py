@@ -80,7 +80,7 @@ class Experiment:
         return self._with(self.name + config.suffix, {"inherits_from": self.name} | config.to_plans())
 
     def _with(self, name: str, child: JsonObject) -> Experiment:
-        """A configuration of that name stays as it is, because models may have been trained with it."""
+        """Add a configuration to the plans. An existing one is kept, because models may have been trained with it."""
         plans = read_json(self.file)
         if name not in plans["configurations"]:
             plans["configurations"][name] = child
@@ -104,7 +104,7 @@ def configure(
     """
     added = Experiment.find(dataset_id, plans, configuration).scaled(preset=preset, epochs=epochs).with_config(config)
     if added.is_preprocessed:
-        log.info("Its data is there. Do not preprocess it: nnU-Net would first delete what it shares with others.")
+        log.info("Its data already exists. Do not preprocess it: nnU-Net would first delete the shared data.")
     else:
         log.warning("First run: nnUNetv2_preprocess -d %d -plans_name %s -c %s", dataset_id, plans, added.name)
     return added.name

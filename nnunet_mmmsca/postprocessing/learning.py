@@ -1,4 +1,4 @@
-"""Choosing post-processing thresholds from cross-validation, and scoring them on cases that had no say."""
+"""Choosing post-processing thresholds from cross-validation, and scoring them on held-out folds."""
 
 from __future__ import annotations
 
@@ -74,9 +74,9 @@ class ThresholdScores:
         return cls([pair.case for pair in pairs], np.array(map_cases(score, pairs, title=title)))
 
     def choose(self, cases: pd.DataFrame) -> tuple[Thresholds, str]:
-        """The best thresholds if they are shown to gain, and else none, with the reason.
+        """Return the best thresholds if cross-validation shows a gain, and else empty ones, with the reason.
 
-        `cases` has the `patient` and `fold` of each. The patients of a lone fold are dealt into five.
+        `cases` has the `patient` and `fold` of each. The patients of a single fold are split into five.
         """
         patients, folds = cases["patient"][self.cases], cases["fold"][self.cases]
         if (count := patients.nunique()) < FEWEST_PATIENTS:
@@ -92,7 +92,7 @@ class ThresholdScores:
         return pd.DataFrame(self.scores[:, 0], self.cases, THRESHOLD_MEASURES)
 
     def cross_validated(self, fold_of: pd.Series) -> pd.DataFrame:
-        """Each case's scores under the thresholds that the other folds choose."""
+        """Return each case's scores under the thresholds that the other folds choose."""
         folds = fold_of[self.cases].to_numpy()
         chosen = {fold: _best(self.scores[folds != fold]) for fold in set(folds)}
         rows = [scores[chosen[fold]] for scores, fold in zip(self.scores, folds, strict=True)]
@@ -100,7 +100,7 @@ class ThresholdScores:
 
 
 def _best(scores: np.ndarray) -> int:
-    """By the mean of both measures. Of equal candidates, the first is the mildest."""
+    """Return the index of the candidate with the best mean of both measures. A tie goes to the first and mildest."""
     return int(scores.mean(axis=(0, 2)).round(12).argmax())
 
 
@@ -112,22 +112,22 @@ def _try_candidates(pair: Pair) -> list[list[float]]:
     tumour = _read_tumour_probability(pair.prediction, masks.stored, like=masks.reference)
     spacing, references = masks.reference.spacing, {name: region_mask(truth, v) for name, v in REGIONS.items()}
     components, voxel_mm3 = Components(predicted, None if tumour is None else tumour[box]), math.prod(spacing)
-    known: dict[tuple[str, bytes], tuple[float, float]] = {}
+    score_cache: dict[tuple[str, bytes], tuple[float, float]] = {}
 
     def scores(region: str, tissues: np.ndarray) -> tuple[float, float]:
         mask, reference = region_mask(tissues, REGIONS[region]), references[region]
-        if (key := (region, np.packbits(mask).tobytes())) not in known:
+        if (key := (region, np.packbits(mask).tobytes())) not in score_cache:
             dice = overlap_scores(reference, mask, voxels=mask.size)["dice"]
-            known[key] = dice, lesion_dice(reference, mask, spacing, pair.rule)
-        return known[key]
+            score_cache[key] = dice, lesion_dice(reference, mask, spacing, pair.rule)
+        return score_cache[key]
 
     @functools.cache
     def after_removing(removed: tuple[bool, ...]) -> dict[float, list[float]]:
-        """By the threshold for enhancing tumour."""
+        """Return the scores without these components, for each threshold for enhancing tumour."""
         tissues = components.without(np.array(removed))
         outer, limit = [scores("WT", tissues), scores("TC", tissues)], pair.edition.removable_mm3
         inner = {v: scores("ET", relabel_enhancing(tissues, voxels=min(v, limit) / voxel_mm3)) for v in ENHANCING_MM3}
-        return {volume: np.mean([*outer, own], axis=0).tolist() for volume, own in inner.items()}
+        return {volume: np.mean([*outer, et_scores], axis=0).tolist() for volume, et_scores in inner.items()}
 
     removals = (components.below(each.limited(pair.edition), voxel_mm3=voxel_mm3) for each in CANDIDATES)
     return [after_removing(tuple(r.tolist()))[each.enhancing_mm3] for each, r in zip(CANDIDATES, removals, strict=True)]
@@ -149,7 +149,7 @@ def _components_file(prediction: Mask) -> Path:
 
 
 def _read_tumour_probability(prediction: Mask, stored: Volume, *, like: Volume) -> np.ndarray | None:
-    """On the grid of `like`, if it is known. Without the `.npz`, each component has its mean throughout."""
+    """Return the WT probability on `like`'s grid, or None. Without the `.npz`, each component gets its saved mean."""
     if file := probability_file(prediction):
         return whole_tumour_probability(read_probabilities(file, prediction.scheme, stored, like=like))
     if not (kept := read_whole_json(_components_file(prediction))) or kept["mask"] != voxel_checksum(stored.voxels):
@@ -163,7 +163,7 @@ def _components(prediction: Mask, stored: Volume, tumour: np.ndarray | None = No
 
 
 def learn_thresholds(folder: Path, *, reference: Path | None = None) -> str:
-    """Store in the model's `plans.json` what suits all its finished folds, and say what that gains.
+    """Learn thresholds from a model's finished folds, store them in its `plans.json`, and describe the gain.
 
     Example:
         learn_thresholds(Path("MMSCATrainer__nnUNetPlans__3d_fullres"))

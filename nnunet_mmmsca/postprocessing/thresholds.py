@@ -14,14 +14,14 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.folders import ModelFolder
 from nnunet_mmmsca.utils.files import JsonObject, read_json, write_json
 
-THRESHOLDS_KEY = "mmsca_postprocessing"  # Of a model's files, zip export copies the plans but none that we could add.
+THRESHOLDS_KEY = "mmsca_postprocessing"  # In the plans, because nnU-Net's zip export omits any file that we add.
 LARGEST_UNCERTAIN_MM3 = 5000
 CONFIDENT = 0.8  # A component with at least this mean probability is removed only for its size.
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Below these, a separate component of tumour is removed, and all enhancing tumour becomes necrosis."""
+    """The limits below which a separate tumour component is removed, or all enhancing tumour becomes necrosis."""
 
     component_mm3: float = 0
     enhancing_mm3: float = 0
@@ -42,7 +42,7 @@ class Thresholds:
 
     @classmethod
     def stored(cls, plans: JsonObject, dataset: JsonObject) -> Thresholds | None:
-        """A model's, within the limits for the tumours that it was trained on."""
+        """Return a model's stored thresholds, if any, within the limits for the tumours that it was trained on."""
         edition = METASTASES if METASTASES.name in str(dataset.get("description")) else GLIOMA
         return cls(**plans[THRESHOLDS_KEY]).limited(edition) if THRESHOLDS_KEY in plans else None
 
@@ -51,7 +51,7 @@ class Thresholds:
         return cls(*(min((vars(one)[name] for one in each), default=0) for name in vars(cls())))
 
     def limited(self, *editions: Edition | None) -> Thresholds:
-        """So that no component is lost that counts as a lesion in any of these. A metastasis may be tiny and faint."""
+        """Cap the thresholds so that no lesion of any of these editions is lost. A metastasis may be tiny and faint."""
         volume = min(edition.removable_mm3 for edition in editions if edition)
         return self.mildest([self, Thresholds(volume, volume, 0 if METASTASES in editions else CONFIDENT)])
 
@@ -61,7 +61,7 @@ class Thresholds:
             write_json(model.plans_file, plans | {THRESHOLDS_KEY: asdict(self)})
 
     def apply(self, tissues: np.ndarray, *, voxel_mm3: float, tumour: np.ndarray | None = None) -> np.ndarray:
-        """`tumour` is the probability of the whole tumour."""
+        """Return the post-processed tissues. `tumour` is the probability of the whole tumour."""
         if self.component_mm3 or self.probability:
             components = Components(tissues, tumour)
             tissues = components.without(components.below(self, voxel_mm3=voxel_mm3))
@@ -80,7 +80,7 @@ class Components:
         self.probabilities = totals / self._sizes.clip(min=1)
 
     def below(self, thresholds: Thresholds, *, voxel_mm3: float) -> np.ndarray:
-        """Whether each is removed. The largest never is."""
+        """Return whether each component is to be removed. The largest never is."""
         volumes = self._sizes * voxel_mm3
         uncertain = (volumes < LARGEST_UNCERTAIN_MM3) & (self.probabilities < thresholds.probability)
         return (volumes > 0) & (volumes < volumes.max()) & ((volumes < thresholds.component_mm3) | uncertain)
@@ -90,7 +90,7 @@ class Components:
 
 
 def whole_tumour_probability(per_tissue: np.ndarray) -> np.ndarray:
-    """Its probability, from that of each `Tissue`."""
+    """Return the probability of the whole tumour, from that of each `Tissue`."""
     return per_tissue[Tissue.OEDEMA] + per_tissue[Tissue.NECROSIS] + per_tissue[Tissue.ENHANCING]
 
 

@@ -1,1 +1,1 @@
-"""Trainers for `nnUNetv2_train -tr`, and the settings that they read from the plans."""
+"""Trainers for `nnUNetv2_train -tr`, their training engine, pre-training, and the choice of device."""

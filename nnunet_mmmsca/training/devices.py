@@ -36,7 +36,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 
 
 def in_fastest_layout(images: Tensor, *, compiled: bool) -> Tensor:
-    """Convolutions follow their input's layout. On a GPU, channels-last needs the norm that the compiler fuses."""
+    """Make the input, and so the convolutions, channels-last. On a GPU that needs the norm that the compiler fuses."""
     if compiled or images.device.type == "cpu":
         return images.contiguous(memory_format=channels_last(images.ndim))
     return images
@@ -44,9 +44,9 @@ def in_fastest_layout(images: Tensor, *, compiled: bool) -> Tensor:
 
 @functools.cache
 def why_not_compile(device: torch.device) -> str | None:
-    """Try a tiny function, which fails without Triton, a C compiler or a supported GPU."""
+    """Return why torch.compile fails on a tiny function (no Triton, C compiler or supported GPU), or None."""
     try:
         torch.compile(lambda value: value.sin() + 1)(torch.zeros(8, device=device))
-    except Exception as error:  # Each missing piece raises an error of its own.
+    except Exception as error:  # Each missing dependency raises a different error.
         return f"{type(error).__name__}: {error}".splitlines()[0]
     return None

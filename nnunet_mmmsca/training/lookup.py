@@ -19,7 +19,7 @@ from nnunet_mmmsca.training import trainers
 from nnunet_mmmsca.training.names import ABLATION, CONTROL, ROBUST
 from nnunet_mmmsca.utils.files import JsonObject
 
-_OF_THE_NETWORK = ("build_network_architecture", "build_network", "msca", "gaf", "stand_ins")
+_NETWORK_ATTRIBUTES = ("build_network_architecture", "build_network", "msca", "gaf", "stand_ins")
 
 
 def find_trainer(name: str) -> type[nnUNetTrainer]:
@@ -27,7 +27,7 @@ def find_trainer(name: str) -> type[nnUNetTrainer]:
 
 
 def search_as_nnunet(name: str) -> type[nnUNetTrainer]:
-    """It imports every trainer that nnU-Net has, which takes a second."""
+    """Find a trainer with nnU-Net's own search, which imports every trainer and takes a second."""
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # From other trainers, which the search imports.
@@ -37,10 +37,10 @@ def search_as_nnunet(name: str) -> type[nnUNetTrainer]:
 
 
 def trainer_with_same_network(trainer: type) -> str | None:
-    """Which of our trainers of a U-Net builds the network that this one does."""
+    """Return the name of our U-Net trainer that builds the same network as this one, or None."""
 
     def builds(kind: type) -> list[object]:
-        return [inspect.getattr_static(kind, key, None) for key in _OF_THE_NETWORK]
+        return [inspect.getattr_static(kind, key, None) for key in _NETWORK_ATTRIBUTES]
 
     if builds(trainer)[0] is builds(nnUNetTrainer)[0]:
         return CONTROL
@@ -50,14 +50,14 @@ def trainer_with_same_network(trainer: type) -> str | None:
 def planned_network(
     trainer: type[nnUNetTrainer], plans: PlansManager, configuration: ConfigurationManager, dataset: JsonObject
 ) -> nn.Module:
-    """As nnU-Net's predictor does: without deep supervision."""
+    """Build the trainer's network as nnU-Net's predictor does, without deep supervision."""
     channels = determine_num_input_channels(plans, configuration, dataset)
     heads = plans.get_label_manager(dataset).num_segmentation_heads
     return trainer.build_network_architecture(plans, configuration, channels, heads, False)
 
 
 def network_size(trainer: str, plans: JsonObject, configuration: str, dataset: JsonObject) -> tuple[int, int]:
-    """Its parameters, and the floating-point operations of its convolutions and matrix products for one patch.
+    """Return the parameter count, and the FLOPs of the convolutions and matrix products for one patch.
 
     Nothing is computed or allocated, and no checkpoint is opened.
     """
@@ -68,7 +68,7 @@ def network_size(trainer: str, plans: JsonObject, configuration: str, dataset: J
 
 
 def training_bytes(trainer: str, plans: JsonObject, configuration: str, dataset: JsonObject) -> int:
-    """Of the tensors that a float32 forward pass of one planned batch keeps for the backward pass, weights included."""
+    """Return the bytes that a float32 forward pass of one planned batch saves for backward, weights included."""
     network, batch = _meta_network(trainer, plans, configuration, dataset)
     kept: dict[int, torch.UntypedStorage] = {}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-PRETRAINER = "Pretrainer"  # Not one for -tr: it segments nothing.
+PRETRAINER = "Pretrainer"  # Not for use with -tr: it does not segment.
 CONTROL, FULL_MODEL, ROBUST = "FastUNetTrainer", "MMSCATrainer", "MMSCATrainer_robust"
 ABLATION = {
     CONTROL: "none",
@@ -26,5 +26,5 @@ TRAINER_SETS = {
 
 
 def expand_sets(names: Sequence[str]) -> list[str]:
-    """A trainer that is in several of the sets is trained once."""
+    """Replace each set's name with its trainers. A trainer that is in several of the sets is listed once."""
     return list(dict.fromkeys(trainer for name in names for trainer in TRAINER_SETS.get(name, [name])))

@@ -1,4 +1,4 @@
-"""Pre-training a network without labels."""
+"""Self-supervised pre-training of a network, without labels."""
 
 import math
 import time
@@ -24,7 +24,7 @@ HIDDEN_SHARE = 0.5
 
 
 class Pretrainer(EngineTrainer):
-    """Reads a fold's training scans, and neither their labels nor its validation cases."""
+    """A trainer that reads only a fold's training scans: neither their labels nor its validation cases."""
 
     deep_supervision = False
 
@@ -47,14 +47,14 @@ class Pretrainer(EngineTrainer):
         return PretextLoss()
 
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
-        """The second view is mirrored, so that the patch's edges do not give a place away."""
+        """Train on two views of each patch. The second is mirrored, so that patch edges do not reveal a position."""
         present = present_sequences(batch, self)
-        images, parts = zero_other_sequences(batch["data"], present), list(map(draw_subset, present))
-        views = torch.cat([_with_blocks_hidden(images), zero_other_sequences(images, parts).flip(-1)])
+        images, subsets = zero_other_sequences(batch["data"], present), list(map(draw_subset, present))
+        views = torch.cat([_with_blocks_hidden(images), zero_other_sequences(images, subsets).flip(-1)])
         return super().train_step({"data": views, "target": [images]})
 
     def on_validation_epoch_end(self, val_outputs: list[JsonObject]) -> None:
-        """There is nothing to validate."""
+        """Do nothing, because pre-training has no validation."""
 
     def on_epoch_end(self) -> None:
         seconds = time.time() - self.logger.get_value("epoch_start_timestamps", step=-1)
@@ -64,7 +64,7 @@ class Pretrainer(EngineTrainer):
 
 
 def require_pretrainable(trainer: str) -> str:
-    """The trainer whose pre-training serves this one."""
+    """Return the trainer whose pre-trained weights fit this one's network, or raise an error if there is none."""
     if network := trainer_with_same_network(find_trainer(trainer)):
         return network
     raise MMSCAError(f"Only MM-MSCA-AF, its ablations and nnU-Net's U-Net can be pre-trained, not that of {trainer}.")
@@ -75,5 +75,5 @@ def pretraining_epochs(configuration: ConfigurationManager) -> int:
 
 
 def _with_blocks_hidden(images: Tensor) -> Tensor:
-    shown = torch.rand(len(images), 1, *[BLOCKS] * (images.ndim - 2), device=images.device) >= HIDDEN_SHARE
-    return images * functional.interpolate(shown.to(images.dtype), images.shape[2:])
+    visible = torch.rand(len(images), 1, *[BLOCKS] * (images.ndim - 2), device=images.device) >= HIDDEN_SHARE
+    return images * functional.interpolate(visible.to(images.dtype), images.shape[2:])

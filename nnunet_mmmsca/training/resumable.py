@@ -38,12 +38,12 @@ Batch: TypeAlias = dict[str, Any]  # As nnU-Net's loader gives it: "data", "targ
 RESUME_ADVICE = "The last good checkpoint, if there is one, is kept, and --c continues from it."
 
 
-ECHO_SECONDS = 2  # When the parent of DDP ranks dies, each of its threads sends them a SIGINT.
+ECHO_SECONDS = 2  # When the parent of DDP ranks dies, each of its threads sends the ranks a SIGINT.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class ResumableTrainer(nnUNetTrainer):
-    """Reads its schedule from the plans, and never loses a run. Network, loader and arithmetic are nnU-Net's."""
+    """A resumable trainer that reads its schedule from the plans. Network, loader and arithmetic are nnU-Net's."""
 
     seconds_between_checkpoints = 300
 
@@ -58,18 +58,16 @@ class ResumableTrainer(nnUNetTrainer):
         super().__init__(plans, configuration, fold, dataset_json, device)
         follow_planned_schedule(self)
         self.config = self.config_from_plans(self.configuration_manager.configuration)
-        self.label_fraction = self.config.label_fraction  # nnU-Net notes it in debug.json, where a report reads it.
+        self.label_fraction = self.config.label_fraction  # nnU-Net saves it in debug.json, where a report reads it.
         self._resumed: JsonObject | None = None  # What the loaded checkpoint holds under RESUME_KEY.
-        self._losses: list[
-            SupportsFloat
-        ] = []  # Of the steps taken in the current epoch. They may still be on the device.
+        self._losses: list[SupportsFloat] = []  # The current epoch's, one per step. They may still be on the device.
         self._last_loss: SupportsFloat = 0.0
         self._saved_at = time.monotonic()
         self._ends_loaders = False
 
     @classmethod
     def config_from_plans(cls, configuration: JsonObject) -> RunConfig:
-        """Refuse settings that this trainer would ignore, under a results folder whose name says otherwise."""
+        """Read the settings, and refuse any that this trainer would ignore although the folder's name states them."""
         config = RunConfig.from_plans(configuration)
         if ignored := [name for name in config.to_plans() if name in RECIPE_SETTINGS]:
             raise MMSCAError(
@@ -103,13 +101,13 @@ class ResumableTrainer(nnUNetTrainer):
         return training, validation
 
     def get_dataloaders(self) -> tuple[Iterator[Batch], Iterator[Batch]]:
-        """A loader process that died of Slurm's SIGTERM could hold a lock, and keep the trainer from saving."""
+        """Start the loaders with signals blocked: one killed by Slurm's SIGTERM could hold a lock and block saving."""
         with block_signals() if self._ends_loaders else nullcontext():
             return super().get_dataloaders()
 
     def run_training(self) -> None:
         self._refuse_to_overwrite()
-        others, self._ends_loaders = set(multiprocessing.active_children()), True
+        earlier_children, self._ends_loaders = set(multiprocessing.active_children()), True
         with StopRequest() as stop:
             try:
                 self._reopen_if_extended()
@@ -125,20 +123,20 @@ class ResumableTrainer(nnUNetTrainer):
             finally:
                 upstream.close_loader(self.dataloader_train)
                 upstream.close_loader(self.dataloader_val)
-                for process in set(multiprocessing.active_children()) - others:
-                    process.kill()  # Of a loader that failed to start. It would outlive Python's SIGTERM at exit.
+                for process in set(multiprocessing.active_children()) - earlier_children:
+                    process.kill()  # Left by a loader that failed to start. It would survive Python's SIGTERM at exit.
 
     def _refuse_to_overwrite(self) -> None:
-        if self._resumed is None and (found := self.results.checkpoints()):
+        if self._resumed is None and (checkpoints := self.results.checkpoints()):
             raise MMSCAError(
-                f"{found[0]} exists, and starting again would overwrite it. "
+                f"{checkpoints[0]} exists, and starting again would overwrite it. "
                 f"Add --c to continue or --val to validate, or remove {self.output_folder} to start again."
             )
 
     def _reopen_if_extended(self) -> None:
-        """--c prefers a final checkpoint, so after the schedule has grown it would discard every later one."""
+        """Reopen a fold whose schedule has grown, or --c would prefer its final checkpoint to every later one."""
         if self.is_ddp:
-            distributed.barrier()  # Every rank has loaded it.
+            distributed.barrier()  # Wait until every rank has loaded the checkpoint.
         if not self.finished and self._writes_checkpoints and self.results.is_trained:
             self.results.reopen()
 
@@ -162,10 +160,10 @@ class ResumableTrainer(nnUNetTrainer):
 
     def _batches(self, loader: Iterator[Batch], count: int, stop: StopRequest) -> Iterator[Batch]:
         for _ in range(count):
-            number = stop.received()
-            if number or time.monotonic() - self._saved_at >= self.seconds_between_checkpoints:
+            signum = stop.received()
+            if signum or time.monotonic() - self._saved_at >= self.seconds_between_checkpoints:
                 self._save_latest()
-            self._exit_if(number)
+            self._exit_if(signum)
             try:
                 batch = next(loader)
             except Exception:  # Such as a loader process that was killed. The weights are intact.
@@ -174,12 +172,12 @@ class ResumableTrainer(nnUNetTrainer):
             yield batch
 
     def on_validation_epoch_end(self, val_outputs: list[JsonObject]) -> None:
-        """Also logs what the report draws over the epochs. Under DDP these are of the first rank's patches."""
+        """Also log pseudo precision and recall for the report. Under DDP they cover only the first rank's patches."""
         super().on_validation_epoch_end(val_outputs)
-        hits, false, missed = (np.sum([out[f"{key}_hard"] for out in val_outputs], 0) for key in ("tp", "fp", "fn"))
+        tp, fp, fn = (np.sum([out[f"{key}_hard"] for out in val_outputs], 0) for key in ("tp", "fp", "fn"))
         with np.errstate(invalid="ignore"):
-            for name, errors in (("precision", false), ("recall", missed)):
-                self.print_to_log_file(f"Pseudo {name}", [round(float(value), 4) for value in hits / (hits + errors)])
+            for name, errors in (("precision", fp), ("recall", fn)):
+                self.print_to_log_file(f"Pseudo {name}", [round(float(value), 4) for value in tp / (tp + errors)])
 
     def _exit_if(self, number: int) -> None:
         if number:
@@ -196,17 +194,17 @@ class ResumableTrainer(nnUNetTrainer):
         return losses
 
     def save_checkpoint(self, filename: str) -> None:
-        """nnU-Net calls this when the current epoch is complete."""
+        """Save a checkpoint that counts the current epoch as complete, which it is when nnU-Net calls this."""
         self._save(Path(filename), finished_epochs=self.current_epoch + 1)
 
     def _save_latest(self) -> None:
-        """The scaler keeps the weights finite through a lasting overflow, so they alone do not show a good state."""
+        """Save only if the last loss is finite: the scaler keeps the weights finite even through a lasting overflow."""
         if math.isfinite(self._last_loss):
             self._save(self.results.checkpoint(LATEST_CHECKPOINT), finished_epochs=self.current_epoch)
             self._saved_at = time.monotonic()
 
     def _save(self, path: Path, *, finished_epochs: int) -> None:
-        """nnU-Net's own entries, which its commands read, and one of ours."""
+        """Write a checkpoint with nnU-Net's entries, which its commands read, and ours under `RESUME_KEY`."""
         if not self._writes_checkpoints:
             return
         checkpoint = {
@@ -230,7 +228,7 @@ class ResumableTrainer(nnUNetTrainer):
         super().load_checkpoint(filename)
         # nnU-Net keeps none of the dictionary. Mapping the file again reads only our small entry.
         mapped = torch.load(filename, map_location="cpu", weights_only=False, mmap=True)
-        resumed = copy.deepcopy(mapped.get(RESUME_KEY, {}))  # Let go of the file, which is soon replaced.
+        resumed = copy.deepcopy(mapped.get(RESUME_KEY, {}))  # Release the file, which is soon replaced.
         self._resumed, self._losses = resumed, resumed.get("losses", [])
 
 
@@ -246,7 +244,7 @@ def write_checkpoint(path: Path, checkpoint: JsonObject) -> None:
 
 
 def random_state(device: torch.device) -> JsonObject:
-    """In types that `torch.load(weights_only=True)` accepts."""
+    """Return the random generators' states, in types that `torch.load(weights_only=True)` accepts."""
     name, keys, *rest = np.random.get_state()
     on_device = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
     return {
@@ -265,7 +263,7 @@ def restore_random_state(state: JsonObject, device: torch.device) -> None:
 
 
 class StopRequest:
-    """While entered, a signal is only noted. A second Ctrl-C stops at once."""
+    """A context in which SIGINT and SIGTERM are only recorded. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.signal = 0
@@ -290,7 +288,7 @@ class StopRequest:
             signal.raise_signal(number)
 
     def received(self) -> int:
-        """The signal that any rank has received, or 0. Under DDP, all ranks must stop after the same step."""
+        """Return the signal that any rank has received, or 0. Under DDP, all ranks must stop after the same step."""
         if self._ranks is None:
             return self.signal
         number = torch.tensor(self.signal)
@@ -300,7 +298,7 @@ class StopRequest:
 
 @contextmanager
 def block_signals() -> Iterator[None]:
-    """Processes that start meanwhile outlive a signal to the whole job, so whoever starts them must end them."""
+    """Block SIGINT and SIGTERM. Processes started meanwhile survive a signal to the job: the caller must end them."""
     if sys.platform == "win32":
         yield
         return
@@ -318,9 +316,9 @@ def follow_planned_schedule(trainer: nnUNetTrainer) -> None:
     """
     configuration = trainer.configuration_manager.configuration
     planned = vars(Schedule.from_plans(configuration).for_trainer(trainer))
-    own = {
+    overrides = {
         key: value for key in planned if (value := getattr(trainer, key)) not in (getattr(Schedule, key), planned[key])
     }
-    require_one_schedule(type(trainer).__name__, own, configuration)
-    for name, value in (planned | own).items():
+    require_one_schedule(type(trainer).__name__, overrides, configuration)
+    for name, value in (planned | overrides).items():
         setattr(trainer, name, value)

@@ -51,7 +51,7 @@ __all__ = [
 ]
 
 
-COMPLETE_SHARE = 0.5  # Of the patches, which keep every sequence that their case has.
+COMPLETE_SHARE = 0.5  # The share of patches that keep every sequence that their case has.
 
 
 FITTING_BATCHES = 100
@@ -97,7 +97,7 @@ class MMSCATrainer_fast(MMSCATrainer):
 
 
 class MMSCATrainer_robust(MMSCATrainer):
-    """Trains with sequences dropped at random, and so segments from any that it is given.
+    """MM-MSCA-AF trained with sequences dropped at random, so that it segments from any subset of them.
 
     An absent sequence is all zeros, which nnU-Net's preprocessing keeps and its augmentation does not.
     """
@@ -111,48 +111,48 @@ class MMSCATrainer_robust(MMSCATrainer):
 
 
 class MMSCATrainer_noMSCA(MMSCATrainer):
-    """Stems and GAF."""
+    """The ablation with stems and GAF."""
 
     msca = False
 
 
 class MMSCATrainer_noGAF(MMSCATrainer):
-    """Stems and MSCA, with concatenated skips."""
+    """The ablation with stems and MSCA, and concatenated skips."""
 
     gaf = False
 
 
 class MMSCATrainer_noMSCA_noGAF(MMSCATrainer):
-    """Stems alone."""
+    """The ablation with stems alone."""
 
     msca = False
     gaf = False
 
 
 def present_sequences(batch: Batch, trainer: nnUNetTrainer) -> list[np.ndarray]:
-    """For each sample, whether its case has each sequence."""
+    """Return, for each sample, whether its case has each sequence."""
     return [_present(trainer.dataset_class, trainer.preprocessed_dataset_folder, case) for case in batch["keys"]]
 
 
 @functools.cache
 def _present(dataset_class: type[nnUNetBaseDataset], folder: str, case: str) -> np.ndarray:
-    """The middle slice usually tells, which spares decoding the rest."""
+    """Return which sequences a case has. The middle slice usually tells, which saves decoding the rest."""
     image = dataset_class(folder, [case]).load_case(case)[0]
     middle = image[:, image.shape[1] // 2]
     return np.array([plane.any() or image[channel].any() for channel, plane in enumerate(middle)])
 
 
 def draw_subset(present: np.ndarray) -> np.ndarray:
-    """Each subset that is neither empty nor whole is equally likely. A lone sequence stays."""
+    """Draw a non-empty proper subset of the present sequences, uniformly. A single sequence is kept."""
     while present.sum() > 1:
-        part = present & (np.random.random(len(present)) < 0.5)
-        if 0 < part.sum() < present.sum():
-            return part
+        subset = present & (np.random.random(len(present)) < 0.5)
+        if 0 < subset.sum() < present.sum():
+            return subset
     return present
 
 
 def zero_other_sequences(images: Tensor, kept: Sequence[np.ndarray]) -> Tensor:
-    """Zeros each sample's other sequences. Later channels, which hold a cascade's first segmentation, stay."""
+    """Zero the sequences that are not in `kept`. Later channels, which hold a cascade's first segmentation, stay."""
     mask = torch.ones(images.shape[:2], dtype=images.dtype)
     mask[:, : len(kept[0])] = torch.from_numpy(np.array(kept))
     return images * mask.to(images.device, non_blocking=True).view(*mask.shape, *[1] * (images.ndim - 2))
@@ -164,7 +164,7 @@ class WeightedCrossEntropy(nn.Module):
         self.weights = weights  # A view of the network's buffer, so that it follows fitting and loading.
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        """torch would divide by this batch's own weights, which differ between accumulated batches and ranks."""
+        """Return the mean loss. torch would divide by the batch's weights, which vary between batches and ranks."""
         classes = len(self.weights)
         losses = functional.cross_entropy(logits[:, :classes], target[:, 0].long(), self.weights, reduction="none")
         return losses.mean() / classes
@@ -209,7 +209,7 @@ class MMSCATrainer_paper(MMSCATrainer):
         return DeepSupervisionWrapper(WeightedCrossEntropy(weights), super().build_loss().weight_factors)
 
     def adapt_transforms(self, pipeline: ComposeTransforms) -> ComposeTransforms:
-        """Of nnU-Net's, the flips, rotations, brightness and contrast. The target stays a map of labels."""
+        """Keep only nnU-Net's mirroring, rotation, brightness and contrast. The target stays a label map."""
         kept = []
         for step in pipeline.transforms:
             if isinstance(step, SpatialTransform):
@@ -222,7 +222,7 @@ class MMSCATrainer_paper(MMSCATrainer):
         return ComposeTransforms(kept)
 
     def oversampled_labels(self) -> Sequence[int]:
-        """Necrosis and enhancing tumour or, for a dataset other than BraTS, every label."""
+        """Return the labels of necrosis and enhancing tumour or, for a dataset other than BraTS, every label."""
         scheme = LabelScheme.of_dataset(self.dataset_json)
         return [
             value
@@ -247,7 +247,7 @@ class MMSCATrainer_paper(MMSCATrainer):
 
     @torch.no_grad()
     def _fit(self) -> None:
-        """The class weights and the equalising curves, from training patches as the loss and the network see them."""
+        """Fit the class weights and equalising curves to training patches as the loss and the network see them."""
         network, batches = self.plain_network, self.fixed_batches(training=True)
         weights = network.fitted("class_weights")
         counts, samples = torch.zeros_like(weights), []
@@ -264,7 +264,7 @@ class MMSCATrainer_paper(MMSCATrainer):
         self.print_to_log_file("Class weights", [round(weight, 1) for weight in weights.tolist()])
 
     def validation_step(self, batch: Batch) -> JsonObject:
-        """Counts as nnU-Net's does, from the outputs that its predictor would get."""
+        """Count TP, FP and FN as nnU-Net does, from the outputs that its predictor would get."""
         batch, labels = self._on_device(batch), self.label_manager
         with autocast(self.device):
             logits = self.network(batch["data"])
@@ -282,7 +282,7 @@ class MMSCATrainer_paper(MMSCATrainer):
 
 
 class RivalTrainer(EngineTrainer):
-    """One of the paper's rivals, with nnU-Net's data, augmentation and loss."""
+    """A trainer for one of the paper's comparison networks, with nnU-Net's data, augmentation and loss."""
 
     deep_supervision = False
     rival: Callable[..., nn.Module]
@@ -290,7 +290,7 @@ class RivalTrainer(EngineTrainer):
     @classmethod
     def build_network(cls, spec: NetworkSpec) -> nn.Module:
         if len(patch := spec.configuration.patch_size) != 3:
-            raise MMSCAError(f"{cls.__name__} serves only 3D plans, and the patch is {patch}. Use -c 3d_fullres.")
+            raise MMSCAError(f"{cls.__name__} supports only 3D plans, and the patch is {patch}. Use -c 3d_fullres.")
         return cls.rival(spec.plan, in_channels=spec.in_channels, out_channels=spec.out_channels, patch=patch)
 
 

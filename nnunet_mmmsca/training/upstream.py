@@ -21,7 +21,7 @@ InstanceNormNd: TypeAlias = _InstanceNorm
 
 
 class EngineHooks:
-    """Connects the private hooks of `nnUNetTrainer` to public members of the engine's trainer."""
+    """A mixin that connects the private hooks of `nnUNetTrainer` to public members of the engine's trainer."""
 
     compiled: bool
     training_loss: Callable[[], nn.Module]
@@ -57,7 +57,7 @@ def unwrapped(network: nn.Module) -> nn.Module:
 
 
 def close_loader(loader: object) -> None:
-    """End its processes or threads, and free its cache."""
+    """End a loader's processes or threads, and free its cache."""
     if isinstance(loader, NonDetMultiThreadedAugmenter):
         loader._finish()
     elif isinstance(loader, Generator):

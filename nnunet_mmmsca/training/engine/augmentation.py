@@ -56,7 +56,7 @@ OUTSIDE = -1  # nnU-Net's label beyond the case and beyond its non-zero mask.
 LABELS_AT_ONCE = 8
 
 
-_OF_NNUNET = (
+_STOCK_TRANSFORMS = (
     ContrastTransform,
     GammaTransform,
     GaussianBlurTransform,
@@ -69,7 +69,7 @@ _OF_NNUNET = (
 
 @dataclass
 class Augmentation:
-    """Every probability and range is read from nnU-Net's own transforms; none is restated."""
+    """nnU-Net's augmentation pipeline, split into stages. Every probability and range is read from its transforms."""
 
     spatial: SpatialTransform | None = None
     per_sample: tuple[BasicTransform, ...] = ()
@@ -79,16 +79,16 @@ class Augmentation:
 
     @classmethod
     def of(cls, pipeline: ComposeTransforms) -> Augmentation:
-        """The engine takes the steps in nnU-Net's order, and refuses a transform that it would drop or move."""
-        augmentation, stage = cls(), 0
+        """Read a pipeline in nnU-Net's order, and refuse a transform that the engine would drop or move."""
+        augmentation, last_stage = cls(), 0
         for transform in pipeline.transforms:
-            own = next((number for number, kinds in enumerate(_STAGES) if isinstance(transform, kinds)), _PER_SAMPLE)
-            if own < stage or (isinstance(transform, SpatialTransform) and augmentation.spatial):
+            stage = next((i for i, kinds in enumerate(_STAGES) if isinstance(transform, kinds)), _PER_SAMPLE)
+            if stage < last_stage or (isinstance(transform, SpatialTransform) and augmentation.spatial):
                 raise MMSCAError(
                     f"The engine cannot run {type(transform).__name__} at that place in the pipeline. Put it between "
                     "the spatial transform and the masking, or override get_training_transforms."
                 )
-            stage = own
+            last_stage = stage
             if isinstance(transform, SpatialTransform):
                 # Only its parameters are used. A patch of two voxels spares it building a full grid.
                 augmentation.spatial = copy.copy(transform)
@@ -99,14 +99,14 @@ class Augmentation:
                 augmentation.regions = [region.int().tolist() for region in transform.regions]
             elif isinstance(transform, DownsampleSegForDSTransform):
                 augmentation.scales = transform.ds_scales
-            elif own == _PER_SAMPLE:
+            elif stage == _PER_SAMPLE:
                 augmentation.per_sample += (transform,)
             elif isinstance(transform, RemoveLabelTransform) and (transform.label_value, transform.set_to) != (-1, 0):
                 raise MMSCAError("The engine removes only the label -1. Override get_training_transforms for others.")
         return augmentation
 
     def draw_matrix(self) -> np.ndarray | None:
-        """A rotation and scaling, or None. For 2D and for thick slices it leaves the first axis alone."""
+        """Draw a rotation and scaling, or None. For 2D and for thick slices it leaves the first axis alone."""
         if self.spatial is None:
             return None
         affine = self.spatial.get_parameters(image=torch.empty(1, *self.spatial.patch_size))["affine"]
@@ -117,13 +117,13 @@ class Augmentation:
         return matrix
 
     def mask(self, images: Tensor, labels: Tensor) -> None:
-        """Augmentation must not put signal outside the mask within which a channel was normalised."""
+        """Zero each channel outside the mask within which it was normalised, where augmentation may add signal."""
         outside = labels[:, 0] < 0
         for channel in self.masked_channels:
             images[:, channel].masked_fill_(outside, 0)
 
     def targets(self, labels: Tensor) -> Tensor | list[Tensor]:
-        """What the loss expects for a batch: labels or one mask per region, at each supervised scale."""
+        """Return a batch's targets for the loss: labels or one mask per region, at each supervised scale."""
         target = labels.clamp_min(0)
         if self.regions:
             masks = [functools.reduce(operator.or_, (target == value for value in region)) for region in self.regions]
@@ -132,14 +132,14 @@ class Augmentation:
 
 
 def _downsample(target: Tensor, scale: Sequence[float]) -> Tensor:
-    """Equals nnU-Net's `nearest-exact` interpolation, because the strides divide the patch."""
+    """Downsample by striding, which equals nnU-Net's `nearest-exact` because the strides divide the patch."""
     steps = [round(1 / factor) for factor in scale]
     return target[(slice(None), slice(None), *(slice(step // 2, None, step) for step in steps))].contiguous()
 
 
 @dataclass(frozen=True)
 class PatchLocation:
-    """Patch voxel `p` lies at `origin + matrix @ p` within `box`. Without a matrix the patch is a plain crop."""
+    """A patch's place: voxel `p` lies at `origin + matrix @ p` within `box`. Without a matrix it is a plain crop."""
 
     box: Box
     origin: np.ndarray
@@ -166,7 +166,7 @@ def locate_patch(
 def resample_patch(
     image: Tensor, labels: Tensor, location: PatchLocation, *, values: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """The patch from the contents of its box. `values` lists the labels that may be in there, `OUTSIDE` apart."""
+    """Crop or resample the patch from its box. `values` lists the labels that may occur, apart from `OUTSIDE`."""
     image, labels = image.float(), labels.short()
     if location.matrix is None:
         before = (-location.origin).tolist()
@@ -178,7 +178,7 @@ def resample_patch(
 
 
 def _grid(origin: np.ndarray, matrix: np.ndarray, patch: Sequence[int], *, like: Tensor) -> Tensor:
-    """Built on the device from plain numbers, in `grid_sample`'s convention: last axis first, from -1 to 1."""
+    """Build the sampling grid on the device from plain numbers. `grid_sample` has the last axis first, -1 to 1."""
     z, y, x = (torch.arange(size, dtype=like.dtype, device=like.device) for size in patch)
     coordinates = []
     for offset, row, size in zip(origin, matrix, like.shape[1:], strict=True):
@@ -196,26 +196,26 @@ def _likeliest_label(labels: Tensor, grid: Tensor, values: Sequence[int]) -> Ten
     best, total = torch.zeros_like(grid[..., 0]), torch.zeros_like(grid[..., 0])
     result = torch.full_like(best, OUTSIDE, dtype=labels.dtype)
     for start in range(0, len(values), LABELS_AT_ONCE):
-        some = values[start : start + LABELS_AT_ONCE]
-        for value, weight in zip(some, _sample(torch.cat([labels == v for v in some]).float(), grid), strict=True):
+        chunk = values[start : start + LABELS_AT_ONCE]
+        for value, weight in zip(chunk, _sample(torch.cat([labels == v for v in chunk]).float(), grid), strict=True):
             result.masked_fill_(weight > best, value)
             best, total = torch.maximum(best, weight), total.add_(weight)
     return result.masked_fill_(1 - total > best, OUTSIDE)[None]
 
 
 def augment(image: Tensor, labels: Tensor, transforms: Sequence[BasicTransform]) -> tuple[Tensor, Tensor]:
-    """A transform draws its parameters on the device of the image that it is shown, so it is shown one on the host."""
-    stand_in = torch.empty(()).expand(image.shape)
+    """Apply the transforms. They draw parameters on their image's device, so they get a placeholder on the host."""
+    placeholder = torch.empty(()).expand(image.shape)
     sample = {"image": image, "segmentation": labels}
     for transform in transforms:
         if isinstance(transform, RandomTransform):
             if not transform.get_parameters()["apply_transform"]:
                 continue
             transform = transform.transform
-        if type(transform) not in _OF_NNUNET:  # It may need the real image to choose its parameters.
+        if type(transform) not in _STOCK_TRANSFORMS:  # It may need the real image to choose its parameters.
             sample = transform(**sample)
             continue
-        parameters = transform.get_parameters(image=stand_in)
+        parameters = transform.get_parameters(image=placeholder)
         if isinstance(transform, GaussianNoiseTransform):  # These two build tensors on the host when applied.
             _add_noise(sample["image"], parameters)
         elif isinstance(transform, GaussianBlurTransform):
@@ -226,7 +226,7 @@ def augment(image: Tensor, labels: Tensor, transforms: Sequence[BasicTransform])
 
 
 def _add_noise(image: Tensor, parameters: JsonObject) -> None:
-    """nnU-Net adds noise of one strength to all channels."""
+    """Add Gaussian noise in place, of one strength in all channels as nnU-Net does."""
     image += torch.empty_like(image).normal_(std=parameters["sigmas"])
 
 
@@ -240,7 +240,7 @@ def _blur(image: Tensor, parameters: JsonObject) -> None:
 
 
 def _convolve(image: Tensor, weights: Sequence[float], axis: int) -> Tensor:
-    """A sum of shifted copies, which for one channel is much faster than a convolution layer."""
+    """Convolve along an axis by summing shifted copies, which for one channel is much faster than a layer."""
     padding = [len(weights) // 2 if each == axis else 0 for each in range(image.ndim - 1, 0, -1) for _ in range(2)]
     padded, result = functional.pad(image, padding, mode="reflect"), torch.zeros_like(image)
     for shift, weight in enumerate(weights):

@@ -1,4 +1,4 @@
-"""Layers that compute what the planned ones do, from the same weights, in less time."""
+"""Faster replacements for the planned layers, which compute the same from the same weights."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ def channels_last(ndim: int) -> torch.memory_format:
 
 
 class _LayoutKeepingNorm(upstream.InstanceNormNd):
-    """torch's InstanceNorm copies a channels-last input to the default layout, and convolutions then copy it back."""
+    """InstanceNorm that stays channels-last. torch's copies to the default layout, and convolutions copy it back."""
 
     def forward(self, features: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -26,10 +26,10 @@ class _LayoutKeepingNorm(upstream.InstanceNormNd):
         )
 
     def _fusable(self, features: Tensor) -> Tensor:
-        exact, shape = features.float(), (-1, *[1] * (features.ndim - 2))
-        variance, mean = torch.var_mean(exact, tuple(range(2, features.ndim)), correction=0, keepdim=True)
+        values, shape = features.float(), (-1, *[1] * (features.ndim - 2))
+        variance, mean = torch.var_mean(values, tuple(range(2, features.ndim)), correction=0, keepdim=True)
         weight, bias = (self.weight.view(shape), self.bias.view(shape)) if self.affine else (1, 0)
-        return ((exact - mean) * (weight * (variance + self.eps).rsqrt()) + bias).to(features.dtype)
+        return ((values - mean) * (weight * (variance + self.eps).rsqrt()) + bias).to(features.dtype)
 
 
 class _InstanceNorm2d(_LayoutKeepingNorm, nn.InstanceNorm2d):
@@ -41,7 +41,7 @@ class _InstanceNorm3d(_LayoutKeepingNorm, nn.InstanceNorm3d):
 
 
 class _ThinInFloat32(upstream.ConvNd):
-    """In torch 2.14, oneDNN's bfloat16 convolution returns wrong weight gradients for a map that is 2 voxels deep."""
+    """A float32 fallback: in torch 2.14, oneDNN's bfloat16 weight gradients are wrong for a map 2 voxels deep."""
 
     def forward(self, features: Tensor) -> Tensor:
         strides = [1] * len(self.stride) if self.transposed else self.stride
@@ -65,7 +65,7 @@ class _ConvTranspose3d(_ThinInFloat32, nn.ConvTranspose3d):  # type: ignore[misc
 
 
 class _Conv3d(_ThinInFloat32, nn.Conv3d):
-    """For one small float32 patch, as in the sliding window, torch would pick a much slower kernel than oneDNN."""
+    """Conv3d that forces oneDNN: for one small float32 patch, as in the sliding window, torch picks a slower kernel."""
 
     def forward(self, features: Tensor) -> Tensor:
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
@@ -75,7 +75,7 @@ class _Conv3d(_ThinInFloat32, nn.Conv3d):
 
 
 def use_faster_layers(network: nn.Module, device: torch.device) -> None:
-    """Changes only the classes of layers, so that names and weights stay those of the planned network."""
+    """Swap in the faster layers. Only classes change, so names and weights stay those of the planned network."""
     norms: dict[type, type[nn.Module]] = {nn.InstanceNorm2d: _InstanceNorm2d, nn.InstanceNorm3d: _InstanceNorm3d}
     convs: dict[type, type[nn.Module]] = {
         nn.Conv2d: _Conv2d,

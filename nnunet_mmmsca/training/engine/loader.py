@@ -34,14 +34,14 @@ MAX_READERS = 6
 
 @dataclass(frozen=True)
 class CaseInfo:
-    """What choosing a patch needs to know of a case."""
+    """A case's shape and foreground locations, which are needed to choose a patch."""
 
     shape: tuple[int, ...]
     class_locations: dict[int | tuple[int, ...], np.ndarray]
 
 
 class CaseStore:
-    """Safe to read from many threads. A box is the same whether or not its case is cached.
+    """A thread-safe cache of decoded cases. A box is the same whether or not its case is cached.
 
     Cases are drawn uniformly, so keeping the first that fit is as good as any eviction rule.
     """
@@ -66,17 +66,17 @@ class CaseStore:
     def info(self, case: str) -> CaseInfo:
         if case not in self._infos:
             image, labels, _, properties = self._dataset.load_case(case)
-            found = properties["class_locations"]
+            foreground = properties["class_locations"]
             if self._oversampled:
-                own = upstream.sample_foreground(labels[:], self._oversampled)
-                found = own if any(map(len, own.values())) else found
+                sampled = upstream.sample_foreground(labels[:], self._oversampled)
+                foreground = sampled if any(map(len, sampled.values())) else foreground
             index = np.int16 if max(image.shape) < 2**14 else np.int64
-            locations = {key: np.asarray(voxels, index) for key, voxels in found.items()}
+            locations = {key: np.asarray(voxels, index) for key, voxels in foreground.items()}
             self._infos[case] = CaseInfo(tuple(image.shape[1:]), locations)
         return self._infos[case]
 
     def read(self, case: str, box: Box) -> tuple[Tensor, Tensor]:
-        """A copy of the image and of the labels within `box`."""
+        """Return a copy of the image and of the labels within `box`."""
         within = (slice(None), *box)
         if case in self._cache:
             image, labels = (volume[within] for volume in self._cache[case])
@@ -101,7 +101,7 @@ class CaseStore:
 
 
 def _decode(array: np.ndarray, index: Box | EllipsisType) -> Tensor:
-    """`array` is compressed by blosc2 or, if nnU-Net 2.5 or older preprocessed it, a read-only memory map."""
+    """Read part of a blosc2 array or, if nnU-Net 2.5 or older preprocessed it, of a read-only memory map."""
     return torch.from_numpy(np.require(array[index], requirements="W"))
 
 
@@ -113,7 +113,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Crop:
-    """What a sample's box holds. `values` are its labels from 0 up, found only if it is to be interpolated."""
+    """The contents of a sample's box. `values` are its labels from 0 up, listed only if it is to be interpolated."""
 
     image: Tensor
     labels: Tensor
@@ -121,14 +121,14 @@ class Crop:
 
 
 class BatchMaker:
-    """Does the work of nnU-Net's loader in three parts: choosing, reading, and augmenting on the device."""
+    """A replacement for nnU-Net's loader, in three steps: choosing, reading, and augmenting on the device."""
 
     def __init__(self, stock: nnUNetDataLoader, store: CaseStore, device: torch.device) -> None:
         self._stock, self._store, self._device = stock, store, device
         self._augmentation = Augmentation.of(stock.transforms)
 
     def choose(self) -> list[Sample]:
-        """nnU-Net's own code picks the cases and the boxes, with its foreground oversampling."""
+        """Choose a batch's cases and boxes with nnU-Net's own code, including its foreground oversampling."""
         samples = []
         for position, case in enumerate(self._stock.get_indices()):
             info = self._store.info(case)
@@ -139,7 +139,7 @@ class BatchMaker:
         return samples
 
     def read(self, sample: Sample) -> Crop:
-        """Draws no random numbers, so it may run in any thread."""
+        """Read a sample's box. This draws no random numbers, so it may run in any thread."""
         image, labels = self._store.read(sample.case, sample.location.box)
         if sample.location.matrix is None:
             return Crop(image, labels, [])
@@ -165,7 +165,7 @@ class BatchMaker:
 
 
 def stream_batches(maker: BatchMaker, *, seed: tuple[int, ...], start: int) -> Generator[Batch, None, None]:
-    """Endless batches, whose boxes are read ahead in threads.
+    """Yield batches without end, reading their boxes ahead in threads.
 
     Batch number `n` depends only on `seed` and `n`, so a resumed run sees exactly the batches that it would have.
     """
@@ -182,13 +182,13 @@ def stream_batches(maker: BatchMaker, *, seed: tuple[int, ...], start: int) -> G
 
 
 def _stay_on_one_core() -> None:
-    """With an OpenMP team for each reader there are more threads than cores, and every layer of a CPU step slows."""
+    """Limit a reader to one OpenMP thread. With more threads than cores, every layer of a CPU step slows down."""
     torch.get_num_threads()  # torch sets a thread's team size on first use, which would undo the limit.
     threadpool_limits(1, user_api="openmp")
 
 
 def seed_generators(*key: int) -> None:
-    """nnU-Net and batchgeneratorsv2 draw from the global generators of NumPy and torch."""
+    """Seed the global generators of NumPy and torch, from which nnU-Net and batchgeneratorsv2 draw."""
     words = np.random.SeedSequence(key).generate_state(4)
     np.random.seed(words[1:])
     torch.manual_seed(int(words[0]))

@@ -62,14 +62,14 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 
 class _WithoutBfloat16(TorchFunctionMode):
-    """torch's Muon always orthogonalises in bfloat16, which takes ten times as long on a CPU that lacks it."""
+    """A mode that keeps Muon's orthogonalisation out of bfloat16, which is ten times slower on a CPU that lacks it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0].clone() if func is torch.Tensor.bfloat16 else func(*args, **kwargs or {})
 
 
 def warmup_poly_lr(initial: float, *, step: int, steps: int) -> float:
-    """A linear warm-up and nnU-Net's decay. It changes with every step, because a short training has few epochs."""
+    """Return the rate with linear warm-up and nnU-Net's decay, per step because a short training has few epochs."""
     return initial * min(1, (step + 1) / (WARM_UP * steps)) * max(0, 1 - step / steps) ** DECAY_EXPONENT
 
 
@@ -78,7 +78,7 @@ def _is_hidden(name: str, weight: nn.Parameter) -> bool:
 
 
 def use_fused_step(optimizer: torch.optim.SGD) -> None:
-    """One kernel for all parameters, which also skips a float16 overflow without asking the host.
+    """Make SGD use one fused kernel for all parameters, which also skips a float16 overflow without a host sync.
 
     If that happens in the very first step, torch leaves the momentum uninitialised. So it starts at zero.
     """

@@ -43,7 +43,7 @@ SET_ASIDE_EPOCHS = 4  # The final loss is taken over the validation batches of t
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    """What nnU-Net asks of a network."""
+    """The arguments from which nnU-Net has a trainer build its network."""
 
     configuration: ConfigurationManager
     in_channels: int
@@ -182,7 +182,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
         return train, validation
 
     def fixed_batches(self, *, training: bool) -> Generator[Batch, None, None]:
-        """The same in every run of this fold."""
+        """Return a stream of batches that is the same in every run of this fold."""
         return stream_batches(self._makers[0 if training else 1], seed=(0,), start=0)
 
     def _why_stock_loader(self) -> str | None:
@@ -194,7 +194,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
         return None if self.device.type in ("cpu", "cuda") else f"the {self.device.type} device"
 
     def stock_loaders(self) -> list[nnUNetDataLoader]:
-        """nnU-Net's loaders for training and validation, which the engine follows. They start no process."""
+        """Return nnU-Net's training and validation loaders, which the engine follows. They start no process."""
         configuration, labels = self.configuration_manager, self.label_manager
         rotation, thick_slices, initial_patch, mirror_axes = (
             self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
@@ -236,7 +236,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
         return CaseStore(cases, budget=budget, dtype=dtype, pinned=not on_cpu, oversampled=self.oversampled_labels())
 
     def train_step(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """The loss stays on the device, and is read at the end of the epoch."""
+        """Take one step. The loss stays on the device, and is read at the end of the epoch."""
         batch = self._on_device(batch)
         if self._steps % self._steps_per_update == 0:
             self.optimizer.zero_grad(set_to_none=True)
@@ -260,12 +260,12 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
             return super().validation_step(self._on_device(batch))
 
     def _on_device(self, batch: Batch) -> Batch:
-        """Only batches from nnU-Net's own loader are not on the device already."""
+        """Move a batch to the device, which only those of nnU-Net's loader need, and to the fastest layout."""
         batch = to_device(batch, self.device)
         return batch | {"data": in_fastest_layout(batch["data"], compiled=self.compiled)}
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
-        """nnU-Net's sliding window, in the precision and layout of training. On a GPU it sees to that itself."""
+        """Run nnU-Net's sliding window in the precision and layout of training. On a GPU it does so by itself."""
         if self.device.type != "cpu":
             return super().perform_actual_validation(save_probabilities)
         with (
@@ -276,7 +276,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
             return super().perform_actual_validation(save_probabilities)
 
     def get_tr_and_val_datasets(self) -> tuple[nnUNetBaseDataset, ...]:
-        """With `set_aside`, each epoch is validated on those patients, so that the fold's own cases stay unseen."""
+        """Return the datasets. With `set_aside`, those patients validate, so the fold's own cases stay unseen."""
         training, validation = super().get_tr_and_val_datasets()
         if not self.config.set_aside:
             return training, validation
@@ -292,7 +292,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
 
     @property
     def _stopped_early(self) -> bool:
-        """From the log, which a checkpoint holds, so that a resumed run comes to the same answer."""
+        """Whether patience has run out. It is read from the checkpointed log, so a resumed run agrees."""
         dice = np.nan_to_num(self.logger.get_checkpoint()["ema_fg_dice"][: self.current_epoch], nan=-1)
         return bool(self.config.patience and len(dice) and len(dice) - 1 - dice.argmax() >= self.config.patience)
 
@@ -312,7 +312,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
 
     @torch.no_grad()
     def _record_set_aside_loss(self) -> None:
-        """On the same patches for every run of the fold, whatever its seed and settings."""
+        """Store the loss on the set-aside patients, on the same patches whatever the run's seed and settings."""
         self.network.eval()
         batches = self.fixed_batches(training=False)
         count = SET_ASIDE_EPOCHS * self.num_val_iterations_per_epoch
@@ -326,7 +326,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """With deep supervision the target is a list."""
+    """Move a batch's data and target to the device. With deep supervision the target is a list."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device, non_blocking=True)
@@ -339,7 +339,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 
 
 class _RarelyPlottingLogger(LocalLogger):
-    """Drawing `progress.png` takes long enough to matter when an epoch takes seconds."""
+    """A logger that rarely redraws `progress.png`, which is slow enough to matter when an epoch takes seconds."""
 
     plotted_at: float | None = None
 
@@ -350,7 +350,7 @@ class _RarelyPlottingLogger(LocalLogger):
 
 
 class Float32Loss(nn.Module):
-    """Sums over a patch need more digits than bfloat16 has."""
+    """A wrapper that computes a loss in float32, because sums over a patch need more digits than bfloat16 has."""
 
     def __init__(self, loss: nn.Module) -> None:
         super().__init__()
