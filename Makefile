@@ -24,7 +24,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 slow-test: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow --numprocesses 2
+	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist loadfile
 
 slurm-test: $(INSTALLED)
 	tests/with_slurm.sh $(BIN)/python -m pytest -m slurm

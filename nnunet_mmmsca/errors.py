@@ -31,5 +31,5 @@ def raise_if_any(problems: Sequence[str], *, advice: str = "") -> None:
         raise MMSCAError(f"{text}\n{advice}".strip())
 
 
-def format_names(names: Collection[str], *, most: int = 20) -> str:
-    return ", ".join(sorted(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def format_names(names: Collection[str], *, limit: int = 20) -> str:
+    return ", ".join(sorted(names)[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -33,6 +33,7 @@ PLANS = {
     "dataset_name": DATASET,
     "plans_name": "nnUNetPlans",
     "image_reader_writer": "NibabelIOWithReorient",
+    "label_manager": "LabelManager",
     "transpose_forward": [0, 1, 2],
     "transpose_backward": [0, 1, 2],
     "foreground_intensity_properties_per_channel": {channel: {} for channel in "0123"},

@@ -33,7 +33,7 @@ from nnunet_mmmsca.utils.tables import format_shape, markdown_table
 
 log = logging.getLogger(__name__)
 
-PEER, OURS = "nnUNetv2_predict", "mmsca predict"
+BASELINE, OURS = "nnUNetv2_predict", "mmsca predict"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def bench_predict(
     with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as folder:
         scratch = Workspace(Path(folder))
         if source is None or model is None:
-            with scratch.claimed():
+            with scratch.locked():
                 experiment = plan_on_phantoms(scratch, StudyOptions())
         used = model or write_untrained(scratch, experiment, trainer, folds)
         segmenter = Segmenter(used, folds=folds, device="cpu", tiles=True)  # Refuses models nnU-Net must not load.
@@ -67,7 +67,9 @@ def bench_predict(
         shape = _write_inputs(segmenter, source or scratch.root / "phantoms", scratch.root, counts)
         commands = _commands(scratch, used, folds, device, mirror=mirror)
         costs = {name: [_time(name, command, scratch, count) for count in counts] for name, command in commands.items()}
-        agreement = _agreement(scratch.root / f"{PEER} {counts[-1]}", scratch.root / f"{OURS} {counts[-1]}", segmenter)
+        agreement = _agreement(
+            scratch.root / f"{BASELINE} {counts[-1]}", scratch.root / f"{OURS} {counts[-1]}", segmenter
+        )
     return "\n".join(
         [
             f"{used.name}, {'given' if model else 'untrained'}: patch {format_shape(loaded.configuration.patch_size)}, "
@@ -75,7 +77,7 @@ def bench_predict(
             f"{'Given' if source else 'Generated'} scans of {format_shape(shape)}.",
             f"{describe_device(device)}; {describe_machine('torch', 'nnunetv2')}.",
             "",
-            _table(costs[PEER], costs[OURS], cases),
+            _table(costs[BASELINE], costs[OURS], cases),
             # An untrained network's labels are noise, which any shift of its input changes.
             *([f"\n{agreement:.1%} of the voxels that either command labels get the same label."] if model else []),
         ]
@@ -89,7 +91,7 @@ def _write_inputs(segmenter: Segmenter, source: Path, root: Path, counts: Sequen
         raise_if_any(list(found.problems.values()))
         for number, case in zip(range(max(counts)), itertools.cycle(found.cases), strict=False):
             if len(scan := read_scan(case)) < len(segmenter.channels):
-                raise MMSCAError(f"{case.name} lacks a sequence, and {PEER} needs a file for each.")
+                raise MMSCAError(f"{case.name} lacks a sequence, and {BASELINE} needs a file for each.")
             for count, (channel, volume) in itertools.product(counts, enumerate(scan.values())):
                 if number < count:
                     (folder := root / f"scans {count}").mkdir(exist_ok=True)
@@ -109,7 +111,19 @@ def _commands(
     shared = ["-f", *folds, "-device", device, *([] if mirror else ["--disable_tta"])]
     return {
         OURS: ["mmsca", "predict", "-m", str(linked), *shared, "--no-postprocessing"],
-        PEER: [PEER, "-d", str(DATASET_ID), "-tr", "Trainer", "-p", "Plans", "-c", "Configuration", *shared, "-i"],
+        BASELINE: [
+            BASELINE,
+            "-d",
+            str(DATASET_ID),
+            "-tr",
+            "Trainer",
+            "-p",
+            "Plans",
+            "-c",
+            "Configuration",
+            *shared,
+            "-i",
+        ],
     }
 
 
@@ -155,7 +169,7 @@ def _table(baseline: list[_Cost], ours: list[_Cost], cases: int) -> str:
     cells = [
         [title, f"{nnunet:,.2f}", f"{mmsca:,.2f}", f"{nnunet / mmsca:.2f}×"] for title, (nnunet, mmsca) in rows.items()
     ]
-    return markdown_table(["Measure", PEER, OURS, "Ratio"], cells)
+    return markdown_table(["Measure", BASELINE, OURS, "Ratio"], cells)
 
 
 def bench_models(
@@ -166,7 +180,7 @@ def bench_models(
     for name in names:
         find_trainer(name)
     rows, notes = [], []
-    with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as folder, (scratch := Workspace(Path(folder))).claimed():
+    with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as folder, (scratch := Workspace(Path(folder))).locked():
         experiment = plan_on_phantoms(scratch, StudyOptions(preset=preset))
         dataset, case = experiment.dataset, min((scratch.root / "phantoms").iterdir())
         for name in names:

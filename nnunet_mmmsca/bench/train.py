@@ -28,7 +28,7 @@ from nnunet_mmmsca.utils.tables import format_shape, markdown_table
 
 log = logging.getLogger(__name__)
 
-PEER = "nnUNetTrainer"
+BASELINE = "nnUNetTrainer"
 
 
 def bench_train(
@@ -45,12 +45,12 @@ def bench_train(
     if dataset_id is not None and preset:
         raise MMSCAError("--preset shapes the generated dataset. With -d, choose a configuration with -c.")
     device = choose_device(device)
-    classes = {name: find_trainer(name) for name in (PEER, *trainers)}
+    classes = {name: find_trainer(name) for name in (BASELINE, *trainers)}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmsca-bench-")))
         if dataset_id is None:
             workspace = Workspace(scratch)
-            stack.enter_context(workspace.claimed())
+            stack.enter_context(workspace.locked())
             experiment = plan_on_phantoms(workspace, StudyOptions(configuration=configuration, preset=preset))
             prepare.preprocess_once(workspace, experiment)
         else:
@@ -58,7 +58,7 @@ def bench_train(
             if not experiment.is_preprocessed:
                 raise MMSCAError(f"The configuration {configuration} of {experiment.file} is not preprocessed.")
         job = Job(
-            PEER, experiment.plans.dataset_name, experiment.plans.plans_name, experiment.name, device, seconds, []
+            BASELINE, experiment.plans.dataset_name, experiment.plans.plans_name, experiment.name, device, seconds, []
         )
         timings = {
             name: _run(replace(job, trainer=name, workers=_worker_counts(trainer, device)), scratch)
@@ -118,6 +118,6 @@ def _table(timings: dict[str, list[Timing]], device: str) -> str:
     for title, value in measures.items():
         baseline, *ours = map(value, best.values())
         rows.append([title, f"{baseline:,.1f}", *(f"{figure:,.1f} ({baseline / figure:.2f}×)" for figure in ours)])
-    tried = ", ".join(f"{_epoch(timing):,.1f} s with {timing.workers}" for timing in timings[PEER])
-    note = f"A ratio is {PEER}'s figure over ours, at its best worker count. Its epoch took {tried} workers."
+    tried = ", ".join(f"{_epoch(timing):,.1f} s with {timing.workers}" for timing in timings[BASELINE])
+    note = f"A ratio is {BASELINE}'s figure over ours, at its best worker count. Its epoch took {tried} workers."
     return f"{markdown_table(['Measure', *best], rows)}\n\n{note}"

@@ -53,7 +53,7 @@ class Case:
     mask: Path | None = None
     scheme: LabelScheme | None = None
     patient: str | None = None
-    may_lack: bool = False  # Whether a sequence may be absent: without a file, or all zeros.
+    allow_missing: bool = False  # Whether a sequence may be absent: without a file, or all zeros.
     patient_above: str | None = None  # The patient in the rows above, if a table's blank cells may mean that.
 
     @property
@@ -81,15 +81,15 @@ class FoundCases:
 
 
 def find_scans(
-    sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None, may_lack: bool = False
+    sources: Sequence[Source], *, channels: Sequence[str], numbering: Sequence[str] | None, allow_missing: bool = False
 ) -> FoundCases:
     """Find the cases to segment. `numbering` is the meaning of `_0000` and so on where no `dataset.json` gives it."""
-    found, nearby = FoundCases(), NearbyVolumes(sources) if may_lack else None
+    found, nearby = FoundCases(), NearbyVolumes(sources) if allow_missing else None
     for group, labels in _pooled(sources, (), ()):
         try:
             images, stack = _images(group, edition := labels.edition(group), channels, numbering, nearby)
             found.cases.append(
-                Case(group.name, images, edition, stack, None, None, group.patient, may_lack, group.patient_above)
+                Case(group.name, images, edition, stack, None, None, group.patient, allow_missing, group.patient_above)
             )
         except MMSCAError as error:
             found.problems[group.name] = str(error)
@@ -111,7 +111,7 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
             images, stack = _images(group, edition := labels.edition(group), CHANNELS, None, nearby)
             if not group.masks:
                 raise _missing_error(group, edition, [MASK])
-            mask, scheme = group.only(group.mask_role), labels.scheme(group, converted=converted)
+            mask, scheme = group.single_file(group.mask_role), labels.scheme(group, converted=converted)
             patient = group.patient or described_patient(mask.parent, group.name)
             case = Case(
                 group.name, images, edition, stack, mask, scheme, patient, options.allow_missing, group.patient_above
@@ -196,7 +196,7 @@ def _require_cases(source: Source) -> None:
         raise MMSCAError(
             f"{source.given} holds no BraTS case: no file in it is named like BraTS2021_00000_t1.nii.gz, "
             "BraTS-GLI-00000-000-t1n.nii.gz, CASE/t1.nii.gz, t1/CASE.nii.gz or CASE_0000.nii.gz."
-            + (f" It has {format_names(others, most=5)}.{advice}" if others else "")
+            + (f" It has {format_names(others, limit=5)}.{advice}" if others else "")
         )
     if others:
         log.warning("Ignoring scans that are not named as part of a case: %s.%s", format_names(others), advice)
@@ -234,13 +234,13 @@ def _images(
     if missing := [role for role in wanted.values() if role not in group.files]:
         if nearby is None or len(missing) == len(wanted):
             raise _missing_error(group, edition, missing)
-        if candidate := nearby.that_may_be(group, missing):
+        if candidate := nearby.candidate_for(group, missing):
             raise MMSCAError(
                 f"{_missing_error(group, edition, missing)} If {candidate.name} is that, rename it, or else move it."
             )
         if other := nearby.completed_by(group):
             raise MMSCAError(f"{group.name} may be a sequence of {other.name}, in {group.folder}. Rename or move it.")
-    images = {channel: group.only(role) for channel, role in wanted.items() if role not in missing}
+    images = {channel: group.single_file(role) for channel, role in wanted.items() if role not in missing}
     return images, tuple(roles) if STACK in group.files else ()
 
 
@@ -315,7 +315,7 @@ class NearbyVolumes:
             for end in ends if stem else ():
                 self._by_start[path.parent, stem[:end].casefold()].append(path)
 
-    def that_may_be(self, group: CaseFiles, missing: Collection[str]) -> Path | None:
+    def candidate_for(self, group: CaseFiles, missing: Collection[str]) -> Path | None:
         """Return a volume that may be a `missing` sequence. In a shared folder, its name must start with the case's."""
         for start in ("", group.name.casefold()):
             for path in self._by_start.get((group.folder, start), ()):

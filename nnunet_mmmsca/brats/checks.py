@@ -13,7 +13,7 @@ SKULL, MISALIGNED = "skull", "misaligned"
 PREPARATION_GUIDE = "docs/preparing-scans.md"
 
 LARGEST_BRAIN_ML = 2300
-FULLEST_VOLUME = 0.8  # A brain fills little over half of even its own bounding box.
+MAX_FOREGROUND_SHARE = 0.8  # A brain fills little over half of even its own bounding box.
 PROFILE_MM = 30  # Scalp and bone lie within this depth.
 BONE_DARKER_BY, SCALP_BRIGHTER_BY, FAINTEST_SCALP = 0.5, 1.0, 0.3  # Standard deviations of the non-zero voxels.
 THINNEST_SKULL_MM = 3.5
@@ -21,9 +21,9 @@ SIDES_WITH_SKULL = 4  # Of 6.
 
 WORKING_VOXEL_MM = 2
 MOVE_MM = 4
-FEWEST_POINTS, MOST_POINTS = 2000, 8000
+MIN_POINTS, MAX_POINTS = 2000, 8000
 # The fall in edge agreement required when one sequence is moved. Some BraTS sequences are 4 mm apart, and pass.
-LEAST_FALL, LEAST_FALL_IF_OUTLINES_DIFFER = 0.035, 0.08
+MIN_AGREEMENT_DROP, MIN_DROP_IF_OUTLINES_DIFFER = 0.035, 0.08
 OUTLINES_DIFFER = 0.01  # The share of each that lies outside the other.
 
 
@@ -44,7 +44,7 @@ def _why_skull(scan: Scan) -> str | None:
     for channel, volume in scan.items():
         share = np.count_nonzero(outlines[channel]) / volume.voxels.size
         millilitres = share * volume.voxels.size * math.prod(volume.spacing) / 1000
-        if share > FULLEST_VOLUME or millilitres > LARGEST_BRAIN_ML:
+        if share > MAX_FOREGROUND_SHARE or millilitres > LARGEST_BRAIN_ML:
             return f"{volume.path} is not skull-stripped: {millilitres:,.0f} ml, {share:.0%} of it, are not background."
         for other, box in boxes.items():
             if _sides_beyond(boxes[channel], box, volume.spacing) > SIDES_WITH_SKULL:
@@ -128,16 +128,16 @@ def _pair_with_unmatched_edges(volumes: list[Volume], outlines: list[np.ndarray]
     factors = np.maximum(np.rint(WORKING_VOXEL_MM / voxel_mm), 1).astype(int)
     inside = _eroded(_eroded(_block_sums(shared[box], factors) == factors.prod()))
     points = np.argwhere(inside)
-    if len(points) < FEWEST_POINTS:
+    if len(points) < MIN_POINTS:
         return None if shared.any() else (volumes[1], volumes[0])
-    spacing, points = voxel_mm * factors, points[:: math.ceil(len(points) / MOST_POINTS)]
+    spacing, points = voxel_mm * factors, points[:: math.ceil(len(points) / MAX_POINTS)]
     original, *moved = (np.ravel_multi_index(each.T, inside.shape, mode="clip") for each in _moves(points, spacing))
     edges = [_edges(_block_sums(volume.voxels[box], factors), inside, spacing) for volume in volumes]
 
     def aligned(one: int, other: int) -> bool:
         fixed = edges[one].take(original, axis=1)
         unmoved, *others = (_agreement(fixed, edges[other].take(each, axis=1)) for each in (original, *moved))
-        least = LEAST_FALL_IF_OUTLINES_DIFFER if _outlines_differ(outlines[one], outlines[other]) else LEAST_FALL
+        least = MIN_DROP_IF_OUTLINES_DIFFER if _outlines_differ(outlines[one], outlines[other]) else MIN_AGREEMENT_DROP
         return unmoved - float(np.mean(others)) > least
 
     linked = [0]

@@ -222,7 +222,7 @@ def _one_mask_per_case(groups: list[CaseFiles]) -> dict[str, Path]:
     paths, problems = {}, []
     for group in groups:
         try:
-            paths[group.name] = group.only(group.mask_role)
+            paths[group.name] = group.single_file(group.mask_role)
         except MMSCAError as error:
             problems.append(str(error))
     raise_if_any(problems)

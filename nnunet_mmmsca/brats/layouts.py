@@ -13,14 +13,14 @@ from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
 from nnunet_mmmsca.brats.mask_header import read_mask_header
 from nnunet_mmmsca.brats.names import (
     BARE_MASK,
+    KAGGLE_MASK,
     MASK,
-    ODD_MASK,
     STACK,
     NamedFile,
     as_bids,
     classify_file,
     image_stem,
-    is_unread_image,
+    is_unsupported_image,
     is_visit,
     named_after_folder,
     patient_of,
@@ -63,7 +63,7 @@ class CaseFiles:
     def is_complete(self) -> bool:
         return STACK in self.files or self.files.keys() >= set(CHANNELS) or self.files.keys() >= set("0123")
 
-    def only(self, role: str) -> Path:
+    def single_file(self, role: str) -> Path:
         """Return the one file for a role. A complete copy of the case in another folder is allowed, if identical."""
         first, *others = self.files[role]
         is_copied = len(self.files) > 1 and all(len(paths) == len(self.files[role]) for paths in self.files.values())
@@ -144,15 +144,15 @@ def unused_scans(files: Iterable[Path], groups: Sequence[CaseFiles]) -> list[Pat
     unused = [
         path
         for path in files
-        if path not in used and (image_stem(path.name) or is_unread_image(path.name))
+        if path not in used and (image_stem(path.name) or is_unsupported_image(path.name))
         if without_wrappers(path.parent) not in case_folders and not read_mask_header(path)
-        if cases.isdisjoint(_prefixes(path.name)) or is_unread_image(path.name)
+        if cases.isdisjoint(_prefixes(path.name)) or is_unsupported_image(path.name)
     ]
     return list(dict.fromkeys(path if image_stem(path.name) else path.parent for path in unused))
 
 
 def format_advice(files: Iterable[Path]) -> str:
-    if unread := next((path for path in files if is_unread_image(path.name)), None):
+    if unread := next((path for path in files if is_unsupported_image(path.name)), None):
         return (
             f" {unread.name} is not NIfTI, NRRD or MHA. {PREPARATION_GUIDE} shows the way from DICOM to usable scans."
         )
@@ -162,7 +162,9 @@ def format_advice(files: Iterable[Path]) -> str:
 def _may_hold_scans(folder: Path) -> bool:
     """Return whether a folder is empty or has a file that may be a scan. DICOM files often have no suffix."""
     files = [path for path in folder.rglob("[!.]*") if not path.is_dir()]
-    return not files or any(image_stem(f.name) or is_unread_image(f.name) or not f.suffix[1:].isalpha() for f in files)
+    return not files or any(
+        image_stem(f.name) or is_unsupported_image(f.name) or not f.suffix[1:].isalpha() for f in files
+    )
 
 
 def _why_no_case(folder: Path) -> str:
@@ -194,7 +196,9 @@ def _with_bids_joined(named: list[NamedFile]) -> list[NamedFile]:
 
 def _without_copies(named: list[NamedFile]) -> list[NamedFile]:
     """Drop copies, preferring NIfTI to other formats, and a file in the case's folder to those in its subfolders."""
-    ranks = [(".nii" not in each.path.name.lower(), len(each.path.parts) if each.after_folder else 0) for each in named]
+    ranks = [
+        (".nii" not in each.path.name.lower(), len(each.path.parts) if each.named_by_folder else 0) for each in named
+    ]
     best: dict[tuple[Path, str, str], tuple[bool, int]] = {}
     for each, rank in zip(named, ranks, strict=True):
         key = each.folder, each.case, each.role
@@ -205,7 +209,7 @@ def _without_copies(named: list[NamedFile]) -> list[NamedFile]:
 def _disambiguated(named: list[NamedFile], top: Path) -> list[NamedFile]:
     """Add the parents' names where folders of one name hold different scans, as `P1/first` and `P2/first` do."""
     named, level = _by_folder_if_nameless(named), 0
-    by_folder = {index for index, each in enumerate(named) if each.after_folder and not edition_of(each.case)}
+    by_folder = {index for index, each in enumerate(named) if each.named_by_folder and not edition_of(each.case)}
     while _names_clash(named[index] for index in by_folder):
         by_folder = {index for index in by_folder if named[index].folder.is_relative_to(top)}
         by_folder = {index for index in by_folder if len(named[index].folder.relative_to(top).parts) > level + 1}
@@ -222,7 +226,7 @@ def _disambiguated(named: list[NamedFile], top: Path) -> list[NamedFile]:
 
 def _by_folder_if_nameless(named: list[NamedFile]) -> list[NamedFile]:
     """Name cases after their folders if all files share a name, as `P1/brain_t1.nii.gz` and `P2/brain_t1.nii.gz` do."""
-    suffixed = [each for each in named if not each.after_folder and each.role in (*CHANNELS, MASK)]
+    suffixed = [each for each in named if not each.named_by_folder and each.role in (*CHANNELS, MASK)]
     names = {each.case for each in suffixed}
     if len(names) != 1 or re.search(r"\d", min(names)) or not _names_clash(suffixed):
         return list(named)
@@ -265,7 +269,7 @@ def _adopt_odd_masks(named: list[NamedFile]) -> Iterator[NamedFile]:
         elif each.role == MASK:
             masked.add(each.case.casefold())
     for each in named:
-        if each.role != ODD_MASK:
+        if each.role != KAGGLE_MASK:
             yield each
         elif len(cases[each.folder]) == 1 and (case := min(cases[each.folder])).casefold() not in masked:
             yield replace(each, case=case, role=MASK)

@@ -10,7 +10,7 @@ from nnunet_mmmsca.brats.editions import DECATHLON, edition_of
 MASK = "seg"
 BARE_MASK = "bare mask"  # Named after its case alone, which does not say who numbered the labels.
 STACK = "4D"
-ODD_MASK = "Segm"  # Kaggle's copy of BraTS 2020 calls the mask of case 355 W39_1998.09.19_Segm.nii.
+KAGGLE_MASK = "Segm"  # Kaggle's copy of BraTS 2020 calls the mask of case 355 W39_1998.09.19_Segm.nii.
 
 _SPELLINGS = {
     "T1": r"t1[nw]?",
@@ -20,7 +20,7 @@ _SPELLINGS = {
     MASK: r"seg|segmentation",
 }
 _IMAGE = re.compile(r"([^.].*?)(?:\.nii(?:\.gz)?|(?:\.seg)?\.nrrd|\.mha)", re.IGNORECASE)
-_UNREAD_IMAGE = re.compile(r"[^.].*\.(dcm|ima|mhd|nhdr|img|mgz|mgh|mnc|par)|DICOMDIR", re.IGNORECASE)
+_UNSUPPORTED_IMAGE = re.compile(r"[^.].*\.(dcm|ima|mhd|nhdr|img|mgz|mgh|mnc|par)|DICOMDIR", re.IGNORECASE)
 _SUFFIXED = re.compile(rf"(.+?)[-_ ]({'|'.join(_SPELLINGS.values())})", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+)_000(\d)")
 _BIDS = re.compile(r"(sub-[a-z0-9]+(?:_ses-[a-z0-9]+)?)((?:_[a-z]+-[a-z0-9+]+)*)", re.IGNORECASE)
@@ -55,7 +55,7 @@ class NamedFile:
     role: str
     path: Path
     folder: Path  # The folder that holds its case.
-    after_folder: bool = False  # Whether the case is named after that folder, because the file names no case.
+    named_by_folder: bool = False  # Whether the case is named after that folder, because the file names no case.
 
 
 def image_stem(name: str) -> str | None:
@@ -63,9 +63,9 @@ def image_stem(name: str) -> str | None:
     return match[1] if (match := _IMAGE.fullmatch(name)) else None
 
 
-def is_unread_image(name: str) -> bool:
+def is_unsupported_image(name: str) -> bool:
     """Return whether the file is a scan in a format that we do not read, such as DICOM."""
-    return bool(_UNREAD_IMAGE.fullmatch(name))
+    return bool(_UNSUPPORTED_IMAGE.fullmatch(name))
 
 
 def is_visit(word: str) -> bool:
@@ -96,7 +96,7 @@ def role_named(word: str) -> str | None:
     return next((role for role, spelling in _SPELLINGS.items() if re.fullmatch(spelling, word, re.IGNORECASE)), None)
 
 
-def role_of_collection(word: str) -> str | None:
+def role_of_folder_or_column(word: str) -> str | None:
     """Return the role that a folder or a column names. `mask` counts only here: such a file is often a brain mask."""
     return MASK if re.fullmatch(r"(seg|segmentation|mask|label)s?", word, re.IGNORECASE) else role_named(word)
 
@@ -119,8 +119,8 @@ def classify_file(path: Path, source: Path) -> NamedFile | None:
             case = f"{(case_folder.parent if case_folder.name == case else case_folder).name}_{case}"
         return NamedFile(case, role, path, folder)
     if stem.lower().endswith("_segm"):
-        return NamedFile(stem, ODD_MASK, path, folder)
-    if folder != source and (role := role_of_collection(folder.name)):
+        return NamedFile(stem, KAGGLE_MASK, path, folder)
+    if folder != source and (role := role_of_folder_or_column(folder.name)):
         return NamedFile(stem, BARE_MASK if role == MASK else role, path, folder)
     if match := _NUMBERED.fullmatch(stem):
         return NamedFile(match[1], match[2], path, folder)
@@ -147,10 +147,10 @@ def without_wrappers(folder: Path) -> Path:
 def named_after_folder(role: str, path: Path, folder: Path) -> NamedFile:
     """Name the case by folder: `EGD-0001` for `EGD-0001/1_T1/NIFTI/T1.nii.gz`, `P1_week-0` for `P1/week-0/T1.nii`."""
     folder = without_wrappers(folder)
-    if role_of_collection(_SERIES_NUMBER.sub("", folder.name)) == role:
+    if role_of_folder_or_column(_SERIES_NUMBER.sub("", folder.name)) == role:
         folder = without_wrappers(folder.parent)
     case = f"{folder.parent.name}_{folder.name}" if is_visit(folder.name) else folder.name
-    return NamedFile(case, role, path, folder, after_folder=True)
+    return NamedFile(case, role, path, folder, named_by_folder=True)
 
 
 def grade_of(mask: Path) -> str | None:

@@ -19,13 +19,13 @@ from nnunet_mmmsca.brats.options import SimilarNames
 from nnunet_mmmsca.brats.scans import read_scan, volume_digest
 from nnunet_mmmsca.brats.sources import Source, read_source
 from nnunet_mmmsca.brats.splits import Patients, Split, connected_groups, describe_leaks, split_by_share
-from nnunet_mmmsca.brats.tables import MOST_VISITS, Aliases, patient_key, read_name_mapping
+from nnunet_mmmsca.brats.tables import MAX_VISITS, Aliases, patient_key, read_name_mapping
 from nnunet_mmmsca.brats.volumes import RAS, Scan
 from nnunet_mmmsca.errors import MMSCAError, format_names, raise_if_any
-from nnunet_mmmsca.utils.files import JsonObject, read_whole_json
+from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete
 from nnunet_mmmsca.utils.parallel import map_cases
 
-MOST_SIMILAR_NAMES = 4  # More cases with one prefix, such as HGG_001 to HGG_210, are a cohort.
+MAX_SIMILAR_NAMES = 4  # More cases with one prefix, such as HGG_001 to HGG_210, are a cohort.
 
 
 BLOCKS = 16  # Along each axis of the brain's bounding box.
@@ -82,7 +82,7 @@ class PatientIndex:
         index = cls(_linked(traits, links))
         similar = [keys for keys in _similar(cases) if len({index[key] for key in keys}) > 1]
         if similar_names is None and (unsettled := [keys for keys in similar if not all(k in settled for k in keys)]):
-            examples = "; ".join(format_names({cases[key].name for key in keys}, most=3) for keys in unsettled[:3])
+            examples = "; ".join(format_names({cases[key].name for key in keys}, limit=3) for keys in unsettled[:3])
             raise MMSCAError(
                 f"By their names, folders or rows, some cases may be visits of one patient ({len(unsettled)} such "
                 f"groups): {examples}. A patient must not be both trained on and scored, so give "
@@ -119,7 +119,7 @@ def _similar(cases: Mapping[str, Case]) -> list[Sequence[str]]:
         candidates = _grouped(
             {key: names[key] if names[key] in full_names else prefix for key, prefix in prefixes.items()}
         )
-        most = {prefix: MOST_VISITS if _is_id(prefix) else MOST_SIMILAR_NAMES for prefix in candidates}
+        most = {prefix: MAX_VISITS if _is_id(prefix) else MAX_SIMILAR_NAMES for prefix in candidates}
         groups += [
             keys
             for prefix, keys in candidates.items()
@@ -129,7 +129,7 @@ def _similar(cases: Mapping[str, Case]) -> list[Sequence[str]]:
     candidates = _grouped(
         {key: str(folder) for key, folder in parents.items() if _is_id(folder.name) and not role_named(folder.name)}
     )
-    groups += [keys for keys in candidates.values() if len(candidates) > 1 and len(keys) <= MOST_VISITS]
+    groups += [keys for keys in candidates.values() if len(candidates) > 1 and len(keys) <= MAX_VISITS]
     return list(dict.fromkeys(map(tuple, groups)))
 
 
@@ -252,9 +252,9 @@ def match_patients(
 ) -> dict[str, PatientMatch]:
     """Match each case to the raw `dataset`'s patients. Similar names are one patient: at worst a scan is left out."""
     folders = [read_source(folder) for folder in dataset.glob("imagesT[rs]") if any(folder.iterdir())]
-    in_raw = find_scans(folders, channels=channels, numbering=channels, may_lack=True)
+    in_raw = find_scans(folders, channels=channels, numbering=channels, allow_missing=True)
     raise_if_any(list(in_raw.problems.values()))
-    recorded = read_whole_json(dataset / SOURCES_FILE) or {}
+    recorded = read_json_if_complete(dataset / SOURCES_FILE) or {}
     aliases = {name: Aliases(tuple(e["aliases"]), None) for name, e in recorded.items() if e.get("aliases")}
     pooled = {f"own/{c.name}": replace(c, patient=recorded.get(c.name, {}).get("given_patient")) for c in in_raw.cases}
     pooled |= {case.name: case for case in cases}

@@ -19,14 +19,14 @@ from nnunet_mmmsca.errors import MMSCAError
 Key = TypeVar("Key")
 
 FIELD_OF_VIEW_MM = (10, 1500)
-MOST_OUTSIDE_BRAIN = 0.25
-SMALLEST_JUDGED_ML = 5  # A smaller tumour's mirror image could lie on something bright by chance.
+MAX_OUTSIDE_BRAIN = 0.25
+MIN_FLIP_CHECK_ML = 5  # A smaller tumour's mirror image could lie on something bright by chance.
 BRIGHTER_BY = 0.75  # Standard deviations of FLAIR within the brain.
 
 
 FAINT, EDGE = 0.1, 0.35  # Shares of the brain's typical intensity. A blurred edge crosses EDGE at its true position.
-MOST_FAINT_VOXELS = 0.05  # Per voxel of brain. A clean scan has some, where the brain only partly fills them.
-MOST_NAN_IN_BRAIN = 0.01
+MAX_FAINT_VOXELS = 0.05  # Per voxel of brain. A clean scan has some, where the brain only partly fills them.
+MAX_NAN_IN_BRAIN = 0.01
 SPECK_MM3 = 1000
 _SAMPLE = np.s_[::3, ::3, ::3]
 
@@ -36,7 +36,7 @@ def read_scan(case: Case) -> Scan:
         volumes = _split_stack(Volume.read(case.files[0], axes=4), case.stack, case.images)
     else:
         volumes = _read_all({channel: partial(Volume.read, path) for channel, path in case.images.items()})
-    return check_scan(volumes, may_lack=case.may_lack)
+    return check_scan(volumes, allow_missing=case.allow_missing)
 
 
 def read_labelled(case: Case) -> tuple[Scan, np.ndarray]:
@@ -59,9 +59,9 @@ def _split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str])
     }
 
 
-def check_scan(volumes: Mapping[str, Volume], *, may_lack: bool) -> Scan:
+def check_scan(volumes: Mapping[str, Volume], *, allow_missing: bool) -> Scan:
     """Check the sequences, and return them on one grid and with a background of zeros."""
-    if may_lack:
+    if allow_missing:
         volumes = {channel: volume for channel, volume in volumes.items() if volume.voxels.any()} or volumes
     first = next(iter(volumes.values()))
     extent = max(np.multiply(first.spacing, first.voxels.shape))
@@ -80,9 +80,9 @@ def _check_mask(mask: Volume, tissues: np.ndarray, scan: Scan) -> None:
     foreground = np.flatnonzero(flat != 0)
     where = np.unravel_index(foreground[np.isin(flat[foreground], REGIONS["WT"])], tissues.shape, order="F")
     outside = np.all([volume.voxels[where] == 0 for volume in scan.values()], axis=0)
-    if outside.sum() > MOST_OUTSIDE_BRAIN * len(outside):
+    if outside.sum() > MAX_OUTSIDE_BRAIN * len(outside):
         raise MMSCAError(f"{mask.path} is shifted or flipped: {outside.mean():.0%} of its tumour is outside the brain.")
-    if flair is None or len(outside) * math.prod(flair.spacing) < 1000 * SMALLEST_JUDGED_ML:
+    if flair is None or len(outside) * math.prod(flair.spacing) < 1000 * MIN_FLIP_CHECK_ML:
         return
     sample = flair.voxels[::2, ::2, ::2]
     brain, tumour_mean = sample[sample != 0], flair.voxels[where].mean(dtype=float)
@@ -130,7 +130,7 @@ def without_nan_background(volume: Volume) -> Volume:
     missing = np.isnan(volume.voxels)
     brain = _filled(~missing & (volume.voxels != 0))
     at_faces = any(missing.take([0, -1], axis).any() for axis in range(3))
-    if not (at_faces and np.count_nonzero(missing & brain) < MOST_NAN_IN_BRAIN * np.count_nonzero(brain)):
+    if not (at_faces and np.count_nonzero(missing & brain) < MAX_NAN_IN_BRAIN * np.count_nonzero(brain)):
         return volume
     return _with_voxels(volume, np.where(missing, 0, volume.voxels))
 
@@ -180,7 +180,7 @@ def _brighter(images: Iterable[np.ndarray], limits: Iterable[float]) -> np.ndarr
 
 
 def _has_halo(voxels: np.ndarray, brain: np.ndarray) -> bool:
-    return bool(np.count_nonzero((voxels != 0) & ~brain) > MOST_FAINT_VOXELS * np.count_nonzero(brain))
+    return bool(np.count_nonzero((voxels != 0) & ~brain) > MAX_FAINT_VOXELS * np.count_nonzero(brain))
 
 
 def _filled(mask: np.ndarray) -> np.ndarray:

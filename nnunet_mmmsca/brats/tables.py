@@ -15,13 +15,13 @@ from charset_normalizer import from_path
 
 from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
 from nnunet_mmmsca.brats.layouts import CaseFiles
-from nnunet_mmmsca.brats.names import is_case_name, role_of_collection
+from nnunet_mmmsca.brats.names import is_case_name, role_of_folder_or_column
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 
 log = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 2**25
-MOST_VISITS = 20
+MAX_VISITS = 20
 _ID = "(u?id|identifier|no|nr|nbr|num|number|code|key|label)?"
 _KEYS = {
     "case": r"(case|scan|name)?(id)?",
@@ -80,7 +80,7 @@ def _patients(rows: list[list[str]]) -> tuple[list[str | None], list[str | None]
     for row, patient in zip(rows, named, strict=True):
         above.append(patient if any(row) or not above else above[-1])
     given, visits = [patient_key(patient) for patient in named if patient], Counter(filter(None, above))
-    if rows and any(rows[0]) and len(set(given)) == len(given) and max(visits.values(), default=0) <= MOST_VISITS:
+    if rows and any(rows[0]) and len(set(given)) == len(given) and max(visits.values(), default=0) <= MAX_VISITS:
         return above, [None] * len(rows)
     return named, above
 
@@ -151,7 +151,7 @@ def _columns(row: list[str]) -> dict[str, int]:
 def _column(title: str) -> str | None:
     word = re.sub(r"[^a-z0-9]", "", title.lower()).removesuffix("path").removesuffix("file")
     keys = [key for key, pattern in _KEYS.items() if word and re.fullmatch(pattern, word)]
-    return keys[0] if keys else role_of_collection(word)
+    return keys[0] if keys else role_of_folder_or_column(word)
 
 
 def _text(file: Path) -> str:

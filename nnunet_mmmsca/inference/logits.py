@@ -15,18 +15,18 @@ from torch import Tensor, nn
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.inference.model import TrainedModel
-from nnunet_mmmsca.inference.one_pass import Axis, Tiling, follow_tiling, takes_any_size
+from nnunet_mmmsca.inference.one_pass import Axis, Tiling, takes_any_size, wrap_for_one_pass
 from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.training.devices import fastest_dtype
 from nnunet_mmmsca.training.engine.layers import channels_last, use_faster_layers
 from nnunet_mmmsca.utils.memory import GIB, keeping_freed_memory
 
 TILE_STEP = 0.5  # nnU-Net's.
-MOST_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
+MAX_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
 CPU_BATCH_VOXELS = 2**18
 TRAINING_BATCHES_AT_ONCE = 4  # On a GPU. Without gradients, a voxel takes a fraction of the memory.
 KEPT_VALUES_PER_VOXEL = 400  # A full-width network's memory use on a CPU if freed blocks are kept.
-MOST_KEPT_BYTES = 6 * GIB  # So that the whole command stays within 8 GB.
+MAX_KEPT_BYTES = 6 * GIB  # So that the whole command stays within 8 GB.
 
 Window = tuple[slice | int, ...]
 
@@ -73,7 +73,7 @@ class FastPredictor:
 
     def _make_fast(self, network: nn.Module) -> None:
         if self._tiling:
-            follow_tiling(network, self._tiling)
+            wrap_for_one_pass(network, self._tiling)
         use_faster_layers(network.to(self._device), self._device)
         for layer in network.modules():
             if isinstance(layer, upstream.ConvNd):
@@ -82,7 +82,7 @@ class FastPredictor:
     def in_one_pass(self, shape: Sequence[int]) -> bool:
         if not self._one_pass or self._tiling is None or len(shape) != len(self._patch):
             return False
-        return math.prod(map(max, shape, self._patch)) <= MOST_PATCHES_IN_ONE_PASS * math.prod(self._patch)
+        return math.prod(map(max, shape, self._patch)) <= MAX_PATCHES_IN_ONE_PASS * math.prod(self._patch)
 
     @torch.inference_mode()
     def __call__(self, data: Tensor) -> list[Tensor]:
@@ -137,4 +137,4 @@ class FastPredictor:
 
     def _allocator(self, voxels: int) -> AbstractContextManager[None]:
         kept = voxels * KEPT_VALUES_PER_VOXEL * self._dtype.itemsize
-        return keeping_freed_memory(kept) if self._device.type == "cpu" and kept <= MOST_KEPT_BYTES else nullcontext()
+        return keeping_freed_memory(kept) if self._device.type == "cpu" and kept <= MAX_KEPT_BYTES else nullcontext()

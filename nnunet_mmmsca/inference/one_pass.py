@@ -160,7 +160,7 @@ class _CroppedUpsampling(nn.Module):
         return self.upsample(features)[(..., *map(slice, self.tiling.level_of(features).above))]
 
 
-def follow_tiling(network: nn.Module, tiling: Tiling) -> None:
+def wrap_for_one_pass(network: nn.Module, tiling: Tiling) -> None:
     """Wrap the layers that depend on the input's size. With a single tile, the function is unchanged."""
     for parent in list(network.modules()):
         for name, layer in parent.named_children():

@@ -22,7 +22,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.inference.overlay import overlay_png
 from nnunet_mmmsca.inference.segmentation import Segmentation
 from nnunet_mmmsca.utils.cache import Cache, cache_beside, file_digest
-from nnunet_mmmsca.utils.files import JsonObject, read_whole_json, write_bytes, write_json
+from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete, write_bytes, write_json
 from nnunet_mmmsca.utils.output_files import OutputFiles, move_to_replaced
 from nnunet_mmmsca.utils.parallel import try_cases
 from nnunet_mmmsca.utils.tables import to_csv
@@ -68,7 +68,7 @@ class OutputFolder:
     def _read_records(self) -> None:
         self._cases = sorted(path.name.removesuffix(".nii.gz") for path in self.path.glob("*.nii.gz"))
         self._earlier = _read_rows(self.path / TABLE, self._cases)
-        self._scans: dict[str, str] = read_whole_json(self.path / _SCANS) or {}
+        self._scans: dict[str, str] = read_json_if_complete(self.path / _SCANS) or {}
 
     def _locked(self) -> FileLock:
         return FileLock(self.path / f".{TABLE}.lock")

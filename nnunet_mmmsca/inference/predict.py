@@ -64,7 +64,7 @@ def predict(
     with open_sources([] if isinstance(sources, Mapping) else sources, output=output) as opened:
         if isinstance(sources, Mapping):
             case = _single_case(segmenter.by_channel(sources), name, folder)
-            found = FoundCases([replace(case, may_lack=segmenter.may_lack)])
+            found = FoundCases([replace(case, allow_missing=segmenter.allow_missing)])
         else:
             found = segmenter.find(opened)
         protected = [path for source in opened for path in source.inputs]
@@ -94,13 +94,13 @@ def predict_cases(
     log.info("Masks: %d written, %d up to date, %d failed.", run.written, run.skipped, len(problems))
     if folder.corrected:
         log.info(
-            "Kept as corrected: %s. Remove such a mask to predict it again.", format_names(folder.corrected, most=5)
+            "Kept as corrected: %s. Remove such a mask to predict it again.", format_names(folder.corrected, limit=5)
         )
     if folder.replaced:
         log.warning(
             "Kept in %s, because this run did not write them: %s.",
             folder.path / REPLACED,
-            format_names(folder.replaced, most=5),
+            format_names(folder.replaced, limit=5),
         )
     raise_if_any([_failure(name, cause, folder) for name, cause in sorted(problems.items())] + [*unmeasured.values()])
     return table

@@ -80,8 +80,8 @@ class Segmenter:
         self.device = torch.device(choose_device(device))
         self.models = [TrainedModel.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
         self.channels = tuple(dict.fromkeys(name for model in self.models for name in model.channels))
-        self.may_lack = all(model.is_robust for model in self.models)
-        self.thresholds = Thresholds.mildest([m.thresholds for m in self.models if m.thresholds and postprocess])
+        self.allow_missing = all(model.is_robust for model in self.models)
+        self.thresholds = Thresholds.minimum([m.thresholds for m in self.models if m.thresholds and postprocess])
         settings = METHOD_VERSION, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
         self.digest = digest(settings)
         self._tiles, self._allow_unprepared, self._lock = tiles, allow_unprepared, threading.Lock()
@@ -105,7 +105,7 @@ class Segmenter:
         """Find the cases in the sources. `_0000` is the models' first channel, unless their channel orders differ."""
         orders = {model.channels for model in self.models}
         numbering = orders.pop() if len(orders) == 1 else None
-        return find_scans(sources, channels=self.channels, numbering=numbering, may_lack=self.may_lack)
+        return find_scans(sources, channels=self.channels, numbering=numbering, allow_missing=self.allow_missing)
 
     def by_channel(self, sequences: Mapping[str, Given]) -> dict[str, Given]:
         known = {channel.lower(): channel for channel in CHANNELS}
@@ -114,7 +114,7 @@ class Segmenter:
         if unnamed := [channel for channel in self.channels if channel not in CHANNELS]:
             raise MMSCAError(f"The model does not say which sequence {unnamed[0]} is. Name the files CASE_0000.nii.gz.")
         given = {channel: sequences[channel.lower()] for channel in self.channels if channel.lower() in sequences}
-        if (missing := [name for name in self.channels if name not in given]) and not (self.may_lack and given):
+        if (missing := [name for name in self.channels if name not in given]) and not (self.allow_missing and given):
             raise MMSCAError(f"The model also needs {' and '.join(missing).lower()}.")
         return given
 
@@ -139,7 +139,7 @@ class Segmenter:
             log.warning("Segmenting %s without %s.%s", grid.path, ", ".join(absent), caution)
         prepared = [model.prepare(cropped, as_stock=self._tiles) for model in self.models]
         return PreprocessedCase(
-            grid, box, prepared, edition, absent, unprepared, self.thresholds.limited(edition, named)
+            grid, box, prepared, edition, absent, unprepared, self.thresholds.capped(edition, named)
         )
 
     def run(self, case: PreprocessedCase) -> Segmentation:
@@ -169,4 +169,4 @@ class Segmenter:
             name: Volume.of(image, paths[name]) if isinstance(image, SpatialImage) else Volume.read(paths[name])
             for name, image in images.items()
         }
-        return check_scan(volumes, may_lack=self.may_lack), case_of_files(paths).edition
+        return check_scan(volumes, allow_missing=self.allow_missing), case_of_files(paths).edition

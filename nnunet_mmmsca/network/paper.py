@@ -12,7 +12,7 @@ from nnunet_mmmsca.network.unet import MMSCAUNet
 
 SIGMA_VOXELS = 0.5
 BACKGROUND = 1e-3  # Resampling leaves values this small where the scan was zero.
-KNOTS, REACH = 241, 6  # The equalising curve is tabulated from −6 to 6 standard deviations.
+KNOTS, CURVE_RANGE_SD = 241, 6  # The equalising curve is tabulated from −6 to 6 standard deviations.
 
 
 class PaperUNet(MMSCAUNet):
@@ -29,7 +29,7 @@ class PaperUNet(MMSCAUNet):
         )
         self._blurred_axes = [axis for axis, size in enumerate(plan.kernels[0], start=2) if size > 1]
         fitted = self.decoder.seg_layers
-        fitted.register_buffer("curves", torch.linspace(-REACH, REACH, KNOTS).repeat(in_channels, 1))
+        fitted.register_buffer("curves", torch.linspace(-CURVE_RANGE_SD, CURVE_RANGE_SD, KNOTS).repeat(in_channels, 1))
         fitted.register_buffer("class_weights", torch.ones(out_channels + 1))
         fitted.register_buffer("sides", torch.zeros(2, out_channels, out_channels + 1))
         self.set_outputs([[value] for value in range(out_channels)], regions=False)
@@ -61,7 +61,9 @@ class PaperUNet(MMSCAUNet):
     def equalise(self, image: Tensor) -> Tensor:
         """Apply the equalising curves voxel by voxel, so that the result does not depend on the tile."""
         curves = self.fitted("curves")
-        position = (image.clamp(-REACH, REACH) + REACH) * ((KNOTS - 1) / (2 * REACH))
+        position = (image.clamp(-CURVE_RANGE_SD, CURVE_RANGE_SD) + CURVE_RANGE_SD) * (
+            (KNOTS - 1) / (2 * CURVE_RANGE_SD)
+        )
         below = position.floor().clamp_max(KNOTS - 2)
         index = below.long() + KNOTS * torch.arange(len(curves), device=image.device).view(-1, *[1] * (image.ndim - 2))
         return torch.lerp(curves.flatten()[index], curves.flatten()[index + 1], position - below)
@@ -69,7 +71,7 @@ class PaperUNet(MMSCAUNet):
     def fit_curves(self, values: Sequence[Tensor]) -> None:
         """Fit curves that map each channel's denoised brain intensities to a uniform distribution of variance 1."""
         for curve, voxels in zip(self.fitted("curves"), values, strict=True):
-            knots = torch.linspace(-REACH, REACH, KNOTS, device=voxels.device)
+            knots = torch.linspace(-CURVE_RANGE_SD, CURVE_RANGE_SD, KNOTS, device=voxels.device)
             curve.copy_((torch.searchsorted(voxels.sort().values, knots) / max(1, len(voxels)) - 0.5) * math.sqrt(12))
 
     def outputs(self, logits: Tensor) -> Tensor:

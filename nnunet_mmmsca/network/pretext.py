@@ -10,7 +10,7 @@ from nnunet_mmmsca.network.plan import Conv
 
 EMBEDDING = 64
 TEMPERATURE = 0.1
-MOST_PLACES = 2048  # Voxel positions contrasted at one level. The loss's memory grows with their square.
+MAX_PLACES = 2048  # Voxel positions contrasted at one level. The loss's memory grows with their square.
 CONTRAST_WEIGHT = 0.1
 
 
@@ -51,7 +51,7 @@ def info_nce(first: Tensor, second: Tensor) -> Tensor:
     The second view is mirrored along its last axis.
     """
     one, other = (each.movedim(1, -1).flatten(0, -2) for each in (first, second.flip(-1)))
-    positions = torch.randperm(len(one), device=one.device)[:MOST_PLACES]
+    positions = torch.randperm(len(one), device=one.device)[:MAX_PLACES]
     with torch.autocast(one.device.type, enabled=False):
         similarity = functional.normalize(one[positions]) @ functional.normalize(other[positions]).T / TEMPERATURE
     targets = torch.arange(len(positions), device=one.device)

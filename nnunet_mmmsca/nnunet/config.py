@@ -116,9 +116,9 @@ class Schedule:
         return cls(**{each.name: configuration[each.name] for each in fields(cls) if each.name in configuration})
 
     def for_trainer(self, trainer: object) -> Schedule:
-        """Scale to the trainer's `share_of_steps`. With `most_epochs`, take about as many steps in longer epochs."""
+        """Scale to the trainer's `share_of_steps`. With `max_epochs`, take about as many steps in longer epochs."""
         share = getattr(trainer, "share_of_steps", 1)
-        epochs = min(math.ceil(share * self.num_epochs), getattr(trainer, "most_epochs", self.num_epochs))
+        epochs = min(math.ceil(share * self.num_epochs), getattr(trainer, "max_epochs", self.num_epochs))
         steps = share * self.steps / epochs
         return replace(
             self, num_epochs=epochs, num_iterations_per_epoch=round(steps) if share == 1 else max(1, int(steps))

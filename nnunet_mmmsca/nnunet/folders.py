@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.nnunet.config import RunConfig, Schedule
 from nnunet_mmmsca.utils.cache import file_digest
-from nnunet_mmmsca.utils.files import JsonObject, read_json, read_whole_json, write_json
+from nnunet_mmmsca.utils.files import JsonObject, read_json, read_json_if_complete, write_json
 
 NNUNET_FOLDERS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
 FINAL_CHECKPOINT, LATEST_CHECKPOINT, BEST_CHECKPOINT = (
@@ -65,7 +65,7 @@ class ModelFolder:
         nearest = next(each for each in (path, *path.parents) if each.exists())
         problem = "is not an nnU-Net model" if nearest == path else "does not exist"
         if nearby := [str(each) for pattern in _MODEL_PATTERNS for each in nearest.glob(pattern) if cls(each).exists]:
-            raise MMSCAError(f"{path} {problem}. There are: {format_names(nearby, most=10)}")
+            raise MMSCAError(f"{path} {problem}. There are: {format_names(nearby, limit=10)}")
         raise MMSCAError(
             f"{path} {problem}. Name the Trainer__plans__configuration folder, which holds dataset.json, plans.json "
             "and fold_0."
@@ -193,7 +193,7 @@ class Fold:
 
     def summary(self) -> JsonObject | None:
         """Return the validation's scores, if the file is complete. nnU-Net writes it last, but not atomically."""
-        return read_whole_json(self.summary_file)
+        return read_json_if_complete(self.summary_file)
 
     def probabilities_file(self, case: str) -> Path:
         return self.validation / f"{case}.npz"
@@ -206,7 +206,7 @@ class Fold:
 
     def record(self) -> TrainerRecord | None:
         """Return what the trainer recorded in `debug.json` when it last started."""
-        if not (debug := read_whole_json(self.path / "debug.json")):
+        if not (debug := read_json_if_complete(self.path / "debug.json")):
             return None
         return TrainerRecord(
             Schedule(**{key: int(debug[key]) for key in vars(Schedule())}),
@@ -232,7 +232,7 @@ class Fold:
 
     def setups(self) -> list[dict[str, str]]:
         """Return the hardware and software of each machine that a study has trained it on."""
-        return read_whole_json(self.path / "setups.json") or []
+        return read_json_if_complete(self.path / "setups.json") or []
 
     def add_setup(self, *, hardware: str, software: str) -> None:
         if (setup := {"hardware": hardware, "software": software}) not in (known := self.setups()):
@@ -240,7 +240,7 @@ class Fold:
 
     def set_aside_loss(self) -> float | None:
         """Return the final loss on the set-aside patients, if there were any. It is infinite after a divergence."""
-        if (stored := read_whole_json(self.path / "set_aside.json")) is None:
+        if (stored := read_json_if_complete(self.path / "set_aside.json")) is None:
             return None
         return loss if (loss := stored["loss"]) is not None and math.isfinite(loss) else math.inf
 
@@ -249,7 +249,7 @@ class Fold:
 
     def subset_scores(self) -> list[SubsetScore] | None:
         """Return the Dice with each subset of the sequences, unless the fold has been validated again since."""
-        stored = read_whole_json(self.path / "subsets.json") if self.summary_file.exists() else None
+        stored = read_json_if_complete(self.path / "subsets.json") if self.summary_file.exists() else None
         return stored["rows"] if stored and stored["validation"] == file_digest(self.summary_file) else None
 
     def write_subset_scores(self, rows: Sequence[SubsetScore]) -> None:

@@ -29,7 +29,7 @@ from nnunet_mmmsca.scoring.cross_validation import read_cross_validations
 from nnunet_mmmsca.scoring.metrics import lesion_dice, overlap_scores, region_mask
 from nnunet_mmmsca.scoring.pairs import (
     Pair,
-    describe_pair,
+    pair_cache_key,
     probability_file,
     read_pair,
     read_probabilities,
@@ -37,7 +37,7 @@ from nnunet_mmmsca.scoring.pairs import (
 )
 from nnunet_mmmsca.scoring.statistics import format_difference, mean_interval, paired_difference
 from nnunet_mmmsca.utils.cache import Cache, digest
-from nnunet_mmmsca.utils.files import read_whole_json, write_json
+from nnunet_mmmsca.utils.files import read_json_if_complete, write_json
 from nnunet_mmmsca.utils.parallel import map_cases
 
 COMPONENT_MM3 = (0, 25, 50, 100, 250)
@@ -47,7 +47,7 @@ CANDIDATES = [
     Thresholds(component, enhancing, probability)
     for probability, component, enhancing in itertools.product(PROBABILITIES, COMPONENT_MM3, ENHANCING_MM3)
 ]
-FEWEST_PATIENTS = 20
+MIN_PATIENTS = 20
 THRESHOLD_MEASURES = ("Dice", "Lesion-wise Dice")
 
 
@@ -64,8 +64,8 @@ class ThresholdScores:
 
         def score(pair: Pair) -> list[list[float]]:
             description = (
-                describe_pair(pair),
-                read_whole_json(_components_file(pair.prediction)),
+                pair_cache_key(pair),
+                read_json_if_complete(_components_file(pair.prediction)),
                 pair.edition.name,
                 candidates,
             )
@@ -79,8 +79,8 @@ class ThresholdScores:
         `cases` has the `patient` and `fold` of each. The patients of a single fold are split into five.
         """
         patients, folds = cases["patient"][self.cases], cases["fold"][self.cases]
-        if (count := patients.nunique()) < FEWEST_PATIENTS:
-            return Thresholds(), f"{count} patients are too few to learn from; it takes {FEWEST_PATIENTS}"
+        if (count := patients.nunique()) < MIN_PATIENTS:
+            return Thresholds(), f"{count} patients are too few to learn from; it takes {MIN_PATIENTS}"
         if folds.nunique() == 1:
             folds = pd.Series(pd.factorize(patients)[0] % FOLDS, self.cases)
         gain = (self.cross_validated(folds) - self.unprocessed()).mean(axis=1)
@@ -129,7 +129,7 @@ def _try_candidates(pair: Pair) -> list[list[float]]:
         inner = {v: scores("ET", relabel_enhancing(tissues, voxels=min(v, limit) / voxel_mm3)) for v in ENHANCING_MM3}
         return {volume: np.mean([*outer, et_scores], axis=0).tolist() for volume, et_scores in inner.items()}
 
-    removals = (components.below(each.limited(pair.edition), voxel_mm3=voxel_mm3) for each in CANDIDATES)
+    removals = (components.to_remove(each.capped(pair.edition), voxel_mm3=voxel_mm3) for each in CANDIDATES)
     return [after_removing(tuple(r.tolist()))[each.enhancing_mm3] for each, r in zip(CANDIDATES, removals, strict=True)]
 
 
@@ -152,7 +152,9 @@ def _read_tumour_probability(prediction: Mask, stored: Volume, *, like: Volume) 
     """Return the WT probability on `like`'s grid, or None. Without the `.npz`, each component gets its saved mean."""
     if file := probability_file(prediction):
         return whole_tumour_probability(read_probabilities(file, prediction.scheme, stored, like=like))
-    if not (kept := read_whole_json(_components_file(prediction))) or kept["mask"] != voxel_checksum(stored.voxels):
+    if not (kept := read_json_if_complete(_components_file(prediction))) or kept["mask"] != voxel_checksum(
+        stored.voxels
+    ):
         return None
     means = np.array(kept["probabilities"], np.float32)[_components(prediction, stored).numbers]
     return replace(stored, voxels=means).oriented_like(like.affine).voxels

@@ -44,16 +44,16 @@ class Thresholds:
     def stored(cls, plans: JsonObject, dataset: JsonObject) -> Thresholds | None:
         """Return a model's stored thresholds, if any, within the limits for the tumours that it was trained on."""
         edition = METASTASES if METASTASES.name in str(dataset.get("description")) else GLIOMA
-        return cls(**plans[THRESHOLDS_KEY]).limited(edition) if THRESHOLDS_KEY in plans else None
+        return cls(**plans[THRESHOLDS_KEY]).capped(edition) if THRESHOLDS_KEY in plans else None
 
     @classmethod
-    def mildest(cls, each: Sequence[Thresholds]) -> Thresholds:
+    def minimum(cls, each: Sequence[Thresholds]) -> Thresholds:
         return cls(*(min((vars(one)[name] for one in each), default=0) for name in vars(cls())))
 
-    def limited(self, *editions: Edition | None) -> Thresholds:
+    def capped(self, *editions: Edition | None) -> Thresholds:
         """Cap the thresholds so that no lesion of any of these editions is lost. A metastasis may be tiny and faint."""
         volume = min(edition.removable_mm3 for edition in editions if edition)
-        return self.mildest([self, Thresholds(volume, volume, 0 if METASTASES in editions else CONFIDENT)])
+        return self.minimum([self, Thresholds(volume, volume, 0 if METASTASES in editions else CONFIDENT)])
 
     def store(self, model: ModelFolder) -> None:
         plans = read_json(model.plans_file)
@@ -64,7 +64,7 @@ class Thresholds:
         """Return the post-processed tissues. `tumour` is the probability of the whole tumour."""
         if self.component_mm3 or self.probability:
             components = Components(tissues, tumour)
-            tissues = components.without(components.below(self, voxel_mm3=voxel_mm3))
+            tissues = components.without(components.to_remove(self, voxel_mm3=voxel_mm3))
         return relabel_enhancing(tissues, voxels=self.enhancing_mm3 / voxel_mm3)
 
 
@@ -79,7 +79,7 @@ class Components:
         totals = self._sizes if tumour is None else np.bincount(numbers, tumour[inside], minlength=1)
         self.probabilities = totals / self._sizes.clip(min=1)
 
-    def below(self, thresholds: Thresholds, *, voxel_mm3: float) -> np.ndarray:
+    def to_remove(self, thresholds: Thresholds, *, voxel_mm3: float) -> np.ndarray:
         """Return whether each component is to be removed. The largest never is."""
         volumes = self._sizes * voxel_mm3
         uncertain = (volumes < LARGEST_UNCERTAIN_MM3) & (self.probabilities < thresholds.probability)

@@ -77,7 +77,7 @@ class Comparison:
         return [region for region in self.scores["region"].unique() if region not in TISSUES]
 
     @cached_property
-    def averaged(self) -> list[str]:
+    def mean_regions(self) -> list[str]:
         """The regions that enter a mean. The cavity is not tumour, and would score 1 in every pre-treatment case."""
         return list(REGIONS) if self.regions == [*REGIONS, *CAVITY] else self.regions
 
@@ -85,7 +85,7 @@ class Comparison:
         """Return one row per case, in the order of `cases`, with a column for each region and one for their mean."""
         rows = self.scores[self.scores["model"] == name]
         wide = rows.pivot(index="case", columns="region", values=measure).loc[self.cases.index, self.regions]
-        return pd.concat([wide, wide[self.averaged].mean(axis=1).rename(MEAN)], axis=1)
+        return pd.concat([wide, wide[self.mean_regions].mean(axis=1).rename(MEAN)], axis=1)
 
     @cached_property
     def gains(self) -> dict[str, pd.DataFrame]:
@@ -104,7 +104,7 @@ class Comparison:
         return rows.groupby(["case", seeds])["dice"].mean().unstack()
 
     def difference(self, name: str, other: str, *, comparisons: int, region: str | None = None) -> Difference:
-        scores, other_scores = (self.by_seed(each, [region] if region else self.averaged) for each in (name, other))
+        scores, other_scores = (self.by_seed(each, [region] if region else self.mean_regions) for each in (name, other))
         return paired_difference(scores, other_scores, self.cases, comparisons=comparisons)
 
     @cached_property

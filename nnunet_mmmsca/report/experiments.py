@@ -55,7 +55,7 @@ def rivals(comparison: Comparison) -> Table:
 def seeds(comparison: Comparison) -> Table:
     rows = []
     if "seed" in comparison.runs:
-        runs = comparison.runs[comparison.runs["region"].isin(comparison.averaged)]
+        runs = comparison.runs[comparison.runs["region"].isin(comparison.mean_regions)]
         for name, scores in runs.groupby("model", sort=False):
             means = scores.groupby("seed", dropna=False)["dice"].mean()
             spread = f"{100 * means.std():.2f}" if len(means) > 1 else ""

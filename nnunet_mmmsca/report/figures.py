@@ -114,7 +114,7 @@ def dice_against_time(comparison: Comparison) -> RenderedFigure | None:
     figure, (panel,) = make_panels([""], height=3)
     colour = model_colours(comparison.names)
     for name, duration in minutes.items():
-        scores = comparison.by_seed(name, comparison.averaged)
+        scores = comparison.by_seed(name, comparison.mean_regions)
         runs = scores.groupby(comparison.cases["fold"]).mean().to_numpy().ravel()
         panel.plot([duration] * len(runs), runs, ".", color=colour[name], alpha=0.4)
         panel.plot(duration, scores.mean(axis=None), "D", color=colour[name], markersize=7)

@@ -11,7 +11,7 @@ from nnunet_mmmsca.errors import format_names
 from nnunet_mmmsca.nnunet.config import Schedule
 from nnunet_mmmsca.report.comparison import Comparison
 from nnunet_mmmsca.scoring.cross_validation import CrossValidation
-from nnunet_mmmsca.scoring.statistics import MOST_SEEDS, Difference, format_difference
+from nnunet_mmmsca.scoring.statistics import MAX_SEEDS, Difference, format_difference
 from nnunet_mmmsca.utils.tables import format_shape
 
 _HEADLINES = {
@@ -32,7 +32,7 @@ class Conclusion:
 def verdicts(comparison: Comparison) -> list[Conclusion]:
     result, baseline = [], comparison.names[0]
     for name, (*_, difference) in comparison.differences.items():
-        regions = ", ".join(comparison.averaged)
+        regions = ", ".join(comparison.mean_regions)
         evidence = f"The difference in mean Dice ({regions}) is {format_difference(difference, ' points')}."
         headline = _HEADLINES[difference.verdict].format(model=name, baseline=baseline)
         if len(comparison.folds) * min(len(comparison.repeats[each]) for each in (name, baseline)) == 1:
@@ -57,7 +57,7 @@ def verdicts(comparison: Comparison) -> list[Conclusion]:
 def _outlook(difference: Difference) -> str:
     if difference.seeds_to_settle:
         return f"If this difference holds, about {difference.seeds_to_settle} seeds of each would probably settle it."
-    return f"Even {MOST_SEEDS} seeds of each would probably not settle it on these patients."
+    return f"Even {MAX_SEEDS} seeds of each would probably not settle it on these patients."
 
 
 def method(comparison: Comparison) -> str:
@@ -107,11 +107,11 @@ def _data_cautions(comparison: Comparison) -> Iterator[str]:
     if baseline.splits and (leaked := find_leaks(baseline.splits, baseline.recorded_patients)):
         yield f"The folds leak patients, in {len(leaked)} places, which inflates the scores. {leaked[0]}"
     if baseline.raw_dataset and (skipped := read_conversion(baseline.raw_dataset)["skipped"]):
-        yield f"The conversion skipped {len(skipped)} bad cases: {format_names(skipped, most=5)}."
+        yield f"The conversion skipped {len(skipped)} bad cases: {format_names(skipped, limit=5)}."
     if absent := baseline.folder.dataset.get(ABSENT_KEY, {}).keys() & cases:
         yield f"{len(absent)} cases lack a sequence, and every model was given zeros for it."
     if unprepared := baseline.folder.dataset.get(UNPREPARED_KEY, {}).keys() & cases:
-        yield f"{len(unprepared)} cases have their skull or misaligned sequences: {format_names(unprepared, most=5)}."
+        yield f"{len(unprepared)} cases have their skull or misaligned sequences: {format_names(unprepared, limit=5)}."
     if len({model.trained_on for model in models}) > 1:
         datasets = "; ".join(f"{model.name} on {model.trained_on}" for model in models)
         yield f"The models were trained on different datasets, which may explain any difference: {datasets}."

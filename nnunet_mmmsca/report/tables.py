@@ -44,7 +44,7 @@ def differences(comparison: Comparison) -> Table:
 def dice(comparison: Comparison) -> Table:
     return Table(
         "Dice",
-        ("" if comparison.averaged == comparison.regions else "Mean leaves out RC. ")
+        ("" if comparison.mean_regions == comparison.regions else "Mean leaves out RC. ")
         + "The mean over all cases. A region that is absent from both masks scores 1, as in BraTS. nnU-Net's "
         "summary.json leaves such cases out, so its ET mean can differ from this one.",
         ["Model", *comparison.regions, MEAN],
@@ -130,7 +130,7 @@ def overlap(comparison: Comparison) -> Table:
 
 
 def whole_case(comparison: Comparison) -> Table:
-    scores = comparison.scores[comparison.scores["region"].isin(comparison.averaged)]
+    scores = comparison.scores[comparison.scores["region"].isin(comparison.mean_regions)]
     columns = {
         "Rank": (mean_ranks(scores, overlap="dice", distance="hd95"), 2),
         "Lesion-wise rank": (mean_ranks(scores, overlap="lesion_dice", distance="lesion_hd95"), 2),

@@ -64,7 +64,7 @@ class PairScores:
 
 def score_pairs(pairs: Sequence[Pair], cache: Cache, *, title: str = "Scoring") -> PairScores:
     def score(pair: Pair) -> CaseScores:
-        return CaseScores(**cache.get(describe_pair(pair), lambda: vars(score_pair(pair))))
+        return CaseScores(**cache.get(pair_cache_key(pair), lambda: vars(score_pair(pair))))
 
     scored = map_cases(score, pairs, title=title)
     rows = [{"case": pair.case, **row} for pair, scores in zip(pairs, scored, strict=True) for row in scores.rows]
@@ -114,7 +114,7 @@ def score_pair(pair: Pair) -> CaseScores:
     )
 
 
-def describe_pair(pair: Pair) -> object:
+def pair_cache_key(pair: Pair) -> object:
     """Return a pair's cache key: the content of the masks, but only the size and time of the large probabilities."""
     saved = file.stat() if (file := probability_file(pair.prediction)) else None
     masks = [(file_digest(mask.path), mask.scheme) for mask in (pair.reference, pair.prediction)]

@@ -11,7 +11,7 @@ from scipy import stats
 
 ALPHA = 0.05
 EQUIVALENCE_MARGIN = 0.005  # Half a Dice point.
-MOST_SEEDS = 20
+MAX_SEEDS = 20
 
 Verdict = Literal["better", "worse", "equivalent", "undecided"]
 CaseValues: TypeAlias = pd.Series | pd.DataFrame  # By case, with a column for each seed if there are several.
@@ -78,7 +78,7 @@ def paired_difference(ours: CaseValues, theirs: CaseValues, cases: pd.DataFrame,
         per_seed, irreducible = (total.value - between_patients.value) * seeds, between_patients
     else:  # Half of the patients' variance is taken to be noise of the runs, which one seed cannot show.
         per_seed, irreducible = total.value, replace(between_patients, value=between_patients.value / 2)
-    for seed_count in range(seeds + 1, MOST_SEEDS + 1) if difference.verdict == "undecided" else ():
+    for seed_count in range(seeds + 1, MAX_SEEDS + 1) if difference.verdict == "undecided" else ():
         expected = _Variance(per_seed / seed_count, 2 * fold_count * (seed_count - 1)) + irreducible
         if expected.around(mean, comparisons=comparisons).verdict != "undecided":
             return replace(difference, seeds_to_settle=seed_count)

@@ -30,9 +30,9 @@ from nnunet_mmmsca.utils.files import atomic_file, write_json
 
 log = logging.getLogger(__name__)
 
-MOST_EPOCHS = 20
-RATE_SHARE = 0.1  # The fine-tuning learning rate, as a share of the model's initial learning rate.
-NNUNET_RATE = 1e-2
+MAX_EPOCHS = 20
+LR_FACTOR = 0.1  # The fine-tuning learning rate, as a share of the model's initial learning rate.
+NNUNET_LR = 1e-2
 
 
 def adapt(
@@ -125,11 +125,11 @@ def _trainer(model: TrainedModel) -> str:
 def _recipe(model: TrainedModel, epochs: int | None) -> dict[str, float]:
     configuration = model.configuration.configuration
     if epochs is None:
-        epochs = min(MOST_EPOCHS, max(1, Schedule.from_plans(configuration).num_epochs // 3))
+        epochs = min(MAX_EPOCHS, max(1, Schedule.from_plans(configuration).num_epochs // 3))
     rate = (
         model.trainer.config_from_plans(configuration).initial_lr if issubclass(model.trainer, EngineTrainer) else None
     )
-    return {"num_epochs": Schedule(epochs).num_epochs, "initial_lr": RATE_SHARE * (rate or NNUNET_RATE)}
+    return {"num_epochs": Schedule(epochs).num_epochs, "initial_lr": LR_FACTOR * (rate or NNUNET_LR)}
 
 
 def _save(model: TrainedModel, case: Case, stem: Path, *, allow_unprepared: bool) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.study.workspace import Workspace
-from nnunet_mmmsca.utils.files import read_whole_json, write_json
+from nnunet_mmmsca.utils.files import read_json_if_complete, write_json
 
 SHORTEST_MINUTES = 5  # A job is told to save 90 s before its time is up, or up to a minute sooner.
 
@@ -75,7 +75,7 @@ def forget_jobs(workspace: Workspace) -> None:
 
 
 def recorded_jobs(workspace: Workspace) -> dict[str, str]:
-    return (read_whole_json(workspace.logs / _JOBS_FILE) or {}).get("jobs", {})
+    return (read_json_if_complete(workspace.logs / _JOBS_FILE) or {}).get("jobs", {})
 
 
 def job_name(workspace: Workspace) -> str:
@@ -86,7 +86,7 @@ def job_name(workspace: Workspace) -> str:
 
 def live_jobs(workspace: Workspace) -> dict[str, str]:
     """Return the state of each of the study's jobs that Slurm still lists, or none on a machine without Slurm."""
-    record = read_whole_json(workspace.logs / _JOBS_FILE)
+    record = read_json_if_complete(workspace.logs / _JOBS_FILE)
     if not record or not shutil.which("squeue"):
         return {}
     command = [

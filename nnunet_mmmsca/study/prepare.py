@@ -27,21 +27,21 @@ from nnunet_mmmsca.nnunet.plans import Experiment
 from nnunet_mmmsca.study.cluster import live_jobs
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.runs import Run, list_runs
-from nnunet_mmmsca.study.status import close_states
+from nnunet_mmmsca.study.status import mark_stopped
 from nnunet_mmmsca.study.test_set import TestSet, find_test_set
 from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, Workspace, environment_variables
 from nnunet_mmmsca.training.lookup import find_trainer, planned_network
 from nnunet_mmmsca.training.names import RIVALS
 from nnunet_mmmsca.utils.cache import digest
-from nnunet_mmmsca.utils.files import JsonObject, read_json, read_whole_json, scratch_folder, write_json
+from nnunet_mmmsca.utils.files import JsonObject, read_json, read_json_if_complete, scratch_folder, write_json
 from nnunet_mmmsca.utils.machine import PACKAGES, describe_software, usable_cores
 
 log = logging.getLogger(__name__)
 
-MOST_PROCESSES = 8
+MAX_PROCESSES = 8
 INTENSITY_SAMPLES = 10**6
 
-JOB_PATIENCE = 600  # Seconds for which the last job waits for the command that submitted it.
+JOB_LOCK_SECONDS = 600  # Seconds for which the last job waits for the command that submitted it.
 _DATA_KEYS = ("spacing", "preprocessor", "normalization", "use_mask", "resampling_fn_data", "resampling_fn_seg")
 
 
@@ -69,12 +69,12 @@ def open_study(
     for name in options.trainers:
         find_trainer(name)
     workspace = Workspace(output.absolute())
-    opened = partial(open_sources, output=workspace.root, ignore=workspace.own_folders)
-    with workspace.claimed(patience=JOB_PATIENCE if last_job else 1), ExitStack() as archives:
+    opened = partial(open_sources, output=workspace.root, ignore=workspace.volume_folders)
+    with workspace.locked(timeout=JOB_LOCK_SECONDS if last_job else 1), ExitStack() as archives:
         if not last_job and (jobs := live_jobs(workspace)):
             raise MMSCAError(f"Another study is running in {workspace.root}, as Slurm's jobs {format_names(jobs)}.")
         workspace.remove_leftovers()
-        close_states(workspace)
+        mark_stopped(workspace)
         pooled, tested = (archives.enter_context(opened(paths)) for paths in (sources, options.test))
         convert_once(workspace, pooled, options)
         if (test := find_test_set(workspace, pooled, tested, options)) is None:
@@ -136,7 +136,7 @@ def _plan(workspace: Workspace, planner: str) -> str:
         scratch_folder(workspace.preprocessed.parent) as scratch,
         # The planner fails if the user has set nnUNet_n_proc_DA to 0.
         environment_variables({"nnUNet_preprocessed": str(scratch), "nnUNet_n_proc_DA": "1"}),
-        workspace.quietly(),
+        workspace.output_to_log(),
     ):
         (staged := Path(scratch, DATASET)).mkdir()
         for known in workspace.preprocessed.glob("dataset_fingerprint.json"):
@@ -161,7 +161,7 @@ def is_preprocessed(workspace: Workspace, experiment: Experiment) -> bool:
     done = workspace.preprocessing_record(experiment.configuration.data_identifier)
     if not (done.exists() and experiment.is_preprocessed):
         return False
-    if (recorded := read_whole_json(done)) and recorded != _preprocessing_settings(experiment):
+    if (recorded := read_json_if_complete(done)) and recorded != _preprocessing_settings(experiment):
         raise MMSCAError(
             f"{experiment.name} in {experiment.file} now asks for other preprocessing than its data had. "
             "Give it a data_identifier of its own."
@@ -177,7 +177,7 @@ def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
     for mask in workspace.preprocessed.glob("gt_segmentations/*"):  # nnU-Net would keep a truncated copy.
         if mask.stat().st_size != (workspace.raw / "labelsTr" / mask.name).stat().st_size:
             mask.unlink()
-    with workspace.entered(), workspace.quietly():
+    with workspace.nnunet_environment(), workspace.output_to_log():
         nnunet.preprocess_dataset(
             DATASET_ID, experiment.plans.plans_name, [experiment.name], [process_count()], False, _on_terminal()
         )
@@ -189,7 +189,7 @@ def _preprocessing_settings(experiment: Experiment) -> JsonObject:
 
 
 def process_count() -> int:
-    return min(usable_cores(), MOST_PROCESSES)
+    return min(usable_cores(), MAX_PROCESSES)
 
 
 def _on_terminal() -> bool:
@@ -207,7 +207,7 @@ def write_record(workspace: Workspace, runs: Sequence[Run], options: StudyOption
         "settings": _changed(asdict(options), asdict(StudyOptions())) | {"trainers": list(options.trainers)},
         "software": describe_software(*PACKAGES),
     }
-    earlier = read_whole_json(file := workspace.root / "study.json") or record
+    earlier = read_json_if_complete(file := workspace.root / "study.json") or record
     if earlier["splits_sha256"] != record["splits_sha256"] and any(
         map(_has_weights, ModelFolder.all_in(workspace.results))
     ):
@@ -225,7 +225,7 @@ def _has_weights(model: ModelFolder) -> bool:
 
 
 def _require_same_plans(model: ModelFolder, workspace: Workspace) -> None:
-    trained = [read_whole_json(file) for file in (model.plans_file, model.dataset_file)]
+    trained = [read_json_if_complete(file) for file in (model.plans_file, model.dataset_file)]
     if None in trained or not _has_weights(model):
         return
     current = [read_json(workspace.preprocessed / file) for file in (f"{model.plans_name}.json", "dataset.json")]

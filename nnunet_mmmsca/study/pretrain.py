@@ -94,7 +94,7 @@ def _training_cases(target: Experiment, fold: int | None) -> set[str]:
 
 def _never_scored(sources: Sequence[Source], planned: Preprocessing, *, allowed: set[str]) -> list[Case]:
     """Return the cases whose patients are not in the dataset, or are in it only through its `allowed` cases."""
-    found = find_scans(sources, channels=planned.channels, numbering=planned.channels, may_lack=True)
+    found = find_scans(sources, channels=planned.channels, numbering=planned.channels, allow_missing=True)
     raise_if_any(list(found.problems.values()))
     if not nnUNet_raw.get() or not (raw := Path(nnUNet_raw, planned.plans.dataset_name)).is_dir():
         raise MMSCAError(f"nnUNet_raw must hold {planned.plans.dataset_name}, so that its patients can be left out.")

@@ -26,7 +26,7 @@ from nnunet_mmmsca.study.runs import Run
 from nnunet_mmmsca.study.test_set import score_test_set
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.utils.cache import file_digest, format_1_digest
-from nnunet_mmmsca.utils.files import atomic_folder, read_json, read_whole_json, write_json
+from nnunet_mmmsca.utils.files import atomic_folder, read_json, read_json_if_complete, write_json
 from nnunet_mmmsca.utils.output_files import OutputFiles
 
 log = logging.getLogger(__name__)
@@ -76,10 +76,10 @@ def _ensemble(workspace: Workspace, models: list[ModelFolder], folds: list[int])
     """Have nnU-Net average the models' probabilities, unless it has done so since any fold was last validated."""
     ensemble = ModelFolder.of_ensemble(workspace.results, models, folds)
     made_from = [file_digest(model.fold(fold).summary_file) for model in models for fold in folds]
-    if read_whole_json(record := ensemble.path / "made_from.json") != made_from:
+    if read_json_if_complete(record := ensemble.path / "made_from.json") != made_from:
         record.unlink(missing_ok=True)
         shutil.rmtree(ensemble.path, ignore_errors=True)
-        with atomic_folder(ensemble.path) as staged, workspace.quietly():
+        with atomic_folder(ensemble.path) as staged, workspace.output_to_log():
             ensemble_crossvalidations([str(model.path) for model in models], str(staged), folds, process_count())
             write_json(staged / record.name, made_from)
     return ensemble

@@ -31,7 +31,7 @@ _EPOCH = re.compile(r": Epoch (\d+)\s*$")
 _CASE = re.compile(r": predicting |^Subsets of ")
 
 MAX_CPU_JOBS = 4
-MOST_GPU_FAULTS = 2
+MAX_GPU_FAULTS = 2
 
 
 @dataclass(frozen=True)
@@ -185,14 +185,14 @@ class Runner:
             progress.finish()
             self._bar.write(problem or f"Finished {run}.", file=sys.stderr)
         if retired:
-            self._bar.write(f"GPU {slot.gpu} gets no more runs: {MOST_GPU_FAULTS} in a row failed in CUDA.", sys.stderr)
+            self._bar.write(f"GPU {slot.gpu} gets no more runs: {MAX_GPU_FAULTS} in a row failed in CUDA.", sys.stderr)
         return problem
 
     def _release(self, slot: Slot, state: State) -> bool:
         """Free the slot, or retire it and return True: a full or broken GPU fails fastest, and would take every run."""
         with self._lock:
             self._faults[slot] = self._faults[slot] + 1 if slot.gpu and "CUDA" in state.cause else 0
-            if self._faults[slot] >= MOST_GPU_FAULTS and self._count > 1:
+            if self._faults[slot] >= MAX_GPU_FAULTS and self._count > 1:
                 self._count -= 1
                 return True
         self._free.put(slot)

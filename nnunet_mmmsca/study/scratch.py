@@ -20,7 +20,7 @@ from nnunet_mmmsca.utils.parallel import map_cases
 
 _PLANS, _CASES = "nnUNetPlans", "cases"
 _DATASET_SPECIFIC_KEYS = ("inherits_from", "next_stage", "label_fraction", "pretrained", "set_aside", "patience")
-_MOST_AT_ONCE = 4  # Cases preprocessed in parallel. Each needs several float copies in memory.
+_MAX_AT_ONCE = 4  # Cases preprocessed in parallel. Each needs several float copies in memory.
 
 
 def scratch_for(output: Path) -> Path:
@@ -67,13 +67,13 @@ def scratch_experiment(
     digest = format_1_digest(f"({plans}, {dataset}, ({files}, [{schemes}]), '{origin}')")
     workspace = Workspace(scratch_for(output))
     folder = workspace.preprocessed
-    with workspace.claimed(), _removed_unless_begun(workspace):
+    with workspace.locked(), _removed_unless_begun(workspace):
         if folder.exists() and read_json(folder / "digest.json") != digest:
             raise MMSCAError(f"{workspace.root} holds a training of other cases or settings. Finish or remove it.")
         if not folder.exists():
             with atomic_folder(folder) as staged:
                 (staged / _CASES).mkdir()
-                map_cases(lambda c: save(c, staged / _CASES / c.name), cases, title="Preprocessing", most=_MOST_AT_ONCE)
+                map_cases(lambda c: save(c, staged / _CASES / c.name), cases, title="Preprocessing", limit=_MAX_AT_ONCE)
                 write_json(staged / f"{_PLANS}.json", plans)
                 write_json(staged / "dataset.json", dataset | {"numTraining": len(cases)})
                 write_json(staged / "dataset_fingerprint.json", {})  # nnU-Net only copies it.

@@ -19,7 +19,7 @@ from nnunet_mmmsca.study.workspace import Workspace, environment_variables
 from nnunet_mmmsca.utils.files import JsonObject
 from nnunet_mmmsca.utils.machine import usable_cores
 
-MOST_TIMEOUTS = 200  # Per job. Pre-emptions are not counted.
+MAX_TIMEOUTS = 200  # Per job. Pre-emptions are not counted.
 _USERS_DEFAULTS = ("account", "partition", "qos", "reservation")
 
 
@@ -47,7 +47,7 @@ def submit(
     """Submit `first`, the runs, then `last`, which runs even if they fail. Return the number of jobs."""
     submitit = require_slurm()
     jobs: JsonObject = {}
-    executor = submitit.SlurmExecutor(workspace.logs / "slurm", max_num_timeout=MOST_TIMEOUTS)
+    executor = submitit.SlurmExecutor(workspace.logs / "slurm", max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(job_name=job_name(workspace), time=cluster.minutes, ntasks_per_node=1, wckey=None)
 
     def add(name: str, work: Callable[[], object], after: Sequence[str]) -> str:

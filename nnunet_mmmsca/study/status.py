@@ -34,7 +34,7 @@ class State:
     validates: bool | None = None  # Whether it is finished only once validated. Format 1 does not say.
 
     @property
-    def is_open(self) -> bool:
+    def is_active(self) -> bool:
         """Whether the run is recorded as waiting or running, as it still is after its process was killed."""
         return self.phase in ("waiting", "running")
 
@@ -53,10 +53,10 @@ def log_of(workspace: Workspace, name: str, state: State) -> Path:
     return workspace.job_log(state.job) if state.job and state.phase == "stopped" else workspace.log(name)
 
 
-def close_states(workspace: Workspace) -> None:
+def mark_stopped(workspace: Workspace) -> None:
     """Mark waiting and running runs as stopped. Call this only with the folder locked, when nothing else runs."""
     for name, state in read_states(workspace).items():
-        if state.is_open:
+        if state.is_active:
             write_state(workspace, name, replace(state, phase="stopped"))
 
 
@@ -93,11 +93,11 @@ def _jobs(workspace: Workspace) -> dict[str, str]:
 
 
 def _read_runs(workspace: Workspace, jobs: dict[str, str]) -> list[RunStatus]:
-    states, claimed = read_states(workspace), workspace.is_claimed
+    states, locked = read_states(workspace), workspace.is_locked
     begun = [fold for model in ModelFolder.all_in(workspace.results) for fold in model.folds()]
     names = states.keys() | {fold.run_name for fold in begun if not fold.path.is_symlink()}
     folds = [Fold.of_run(workspace.results, name) for name in sorted(names)]
-    return [_status(workspace, f, _current_state(states.get(f.run_name), f, jobs, claimed=claimed)) for f in folds]
+    return [_status(workspace, f, _current_state(states.get(f.run_name), f, jobs, locked=locked)) for f in folds]
 
 
 def describe_status(folder: Path) -> str:
@@ -139,12 +139,12 @@ def _open(folder: Path) -> Workspace:
     return workspace
 
 
-def _current_state(state: State | None, fold: Fold, jobs: dict[str, str], *, claimed: bool) -> State:
+def _current_state(state: State | None, fold: Fold, jobs: dict[str, str], *, locked: bool) -> State:
     """Infer a run's actual state: a killed process cannot record its end, and nnUNetv2_train records nothing."""
     if state and state.job in jobs and state.phase not in ("failed", "finished"):
         phases: dict[str, Phase] = {"RUNNING": "running", UNKNOWN: "unknown"}
         return replace(state, phase=phases.get(jobs[state.job], "waiting"))
-    if state and (state.phase == "failed" or (state.is_open and claimed and not state.job)):
+    if state and (state.phase == "failed" or (state.is_active and locked and not state.job)):
         return state
     recorded = state.phase == "finished" and fold.path.exists() if state else fold.set_aside_loss() is not None
     validates = state.validates if state and state.validates is not None else not _is_only_trained(fold.model)

@@ -37,7 +37,7 @@ LOCK_SECONDS = 600  # The worker of a study that was killed may still be saving.
 def run_worker(run: Run, *, device: str, threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    with FileLock(run.workspace.logs / f"{run.name}.lock", timeout=LOCK_SECONDS), run.workspace.entered():
+    with FileLock(run.workspace.logs / f"{run.name}.lock", timeout=LOCK_SECONDS), run.workspace.nnunet_environment():
         if not run.is_done and (run.needs_validation or not run.fold.is_trained):
             trainer = _make_trainer(run, device)
             _load_weights(run, trainer)

@@ -44,7 +44,7 @@ class Workspace:
         return self.root / "report"
 
     @property
-    def own_folders(self) -> list[Path]:
+    def volume_folders(self) -> list[Path]:
         """The study's folders that hold volumes, which must be ignored if they lie inside a source."""
         return [self.test, *(self.root / name for name in NNUNET_FOLDERS)]
 
@@ -63,7 +63,7 @@ class Workspace:
         return self.logs / "slurm" / f"{job}_0_log.out"
 
     @property
-    def is_claimed(self) -> bool:
+    def is_locked(self) -> bool:
         try:
             with FileLock(self.logs / _LOCK, timeout=0):
                 return False
@@ -71,17 +71,17 @@ class Workspace:
             return True
 
     @contextmanager
-    def claimed(self, *, patience: float = 1) -> Iterator[None]:
+    def locked(self, *, timeout: float = 1) -> Iterator[None]:
         """Keep other studies out, and point nnU-Net at these folders, until the block ends."""
         self.logs.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.logs / _LOCK).acquire(timeout=patience)  # `is_claimed` holds it for a moment.
+            lock = FileLock(self.logs / _LOCK).acquire(timeout=timeout)  # `is_locked` holds it for a moment.
         except Timeout:
             raise MMSCAError(f"Another study is running in {self.root}.") from None
-        with lock, self.entered():
+        with lock, self.nnunet_environment():
             yield
 
-    def entered(self) -> AbstractContextManager[None]:
+    def nnunet_environment(self) -> AbstractContextManager[None]:
         return environment_variables({name: str(self.root / name) for name in NNUNET_FOLDERS})
 
     def remove_leftovers(self) -> None:
@@ -90,7 +90,7 @@ class Workspace:
             remove_abandoned_scratch(parent)
 
     @contextmanager
-    def quietly(self) -> Iterator[None]:
+    def output_to_log(self) -> Iterator[None]:
         """Prepare for calling nnU-Net in this process: log what it prints, and use the default SIGTERM handler."""
         with (self.logs / "study.log").open("a", encoding="utf-8") as log, redirect_stdout(log), _default_sigterm():
             yield

@@ -38,7 +38,7 @@ Batch: TypeAlias = dict[str, Any]  # As nnU-Net's loader gives it: "data", "targ
 RESUME_ADVICE = "The last good checkpoint, if there is one, is kept, and --c continues from it."
 
 
-ECHO_SECONDS = 2  # When the parent of DDP ranks dies, each of its threads sends the ranks a SIGINT.
+REPEATED_SIGINT_SECONDS = 2  # When the parent of DDP ranks dies, each of its threads sends the ranks a SIGINT.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -283,7 +283,7 @@ class StopRequest:
     def _note(self, number: int, _: FrameType | None) -> None:
         if not self.signal:
             self.signal, self._noted_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._noted_at > ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._noted_at > REPEATED_SIGINT_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 

@@ -174,7 +174,7 @@ class MMSCATrainer_paper(MMSCATrainer):
     """The paper's network with the paper's recipe, on the same data, folds and number of patches as the others."""
 
     defaults = RunConfig(optimizer="adamw", initial_lr=1e-3, patches_per_update=16, set_aside=0.1, patience=20)
-    most_epochs = 200
+    max_epochs = 200
 
     @classmethod
     def build_network(cls, spec: NetworkSpec) -> nn.Module:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.utils.files import JsonObject, read_whole_json, write_bytes
+from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete, write_bytes
 
 FORMAT = 2  # Raise this when a score's definition changes.
 
@@ -73,7 +73,7 @@ def cache_file(output: Path) -> Path:
 def cache_beside(output: Path) -> Iterator[Cache]:
     """Yield the cache stored beside `output`. New results are saved even if the block fails."""
     file = cache_file(output)
-    cache = Cache(read_whole_json(file) or {})
+    cache = Cache(read_json_if_complete(file) or {})
     before = len(cache.known)
     try:
         yield cache

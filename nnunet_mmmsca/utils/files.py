@@ -86,7 +86,7 @@ def read_json(path: Path) -> Any:
         raise MMSCAError(f"{path} is not valid JSON: {error}") from error
 
 
-def read_whole_json(path: Path) -> Any:
+def read_json_if_complete(path: Path) -> Any:
     """Read a JSON file, or return None if it is missing or incomplete: still being written, or cut off by a kill."""
     try:
         return read_json(path)

@@ -30,7 +30,7 @@ def usable_bytes() -> int:
     return min([psutil.virtual_memory().available, *(limit for limit, _ in cgroup_memory())])
 
 
-def has_room() -> bool:
+def has_free_memory() -> bool:
     """Return whether a quarter of the host's and the job's memory is free. Other runs have budgets of their own."""
     host = psutil.virtual_memory()
     return all(used < 0.75 * limit for limit, used in [(host.total, host.total - host.available), *cgroup_memory()])

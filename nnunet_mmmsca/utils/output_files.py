@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.utils.cache import cache_file
-from nnunet_mmmsca.utils.files import read_whole_json, write_bytes, write_json
+from nnunet_mmmsca.utils.files import read_json_if_complete, write_bytes, write_json
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,9 @@ class OutputFiles:
 
     def __init__(self, table: Path, *, move_others: bool = False) -> None:
         self._folder, self._record = table.parent, table.with_name(f".{table.name}.sha256")
-        recorded: dict[str, str] = read_whole_json(self._record) or {}  # It may have come with someone else's report.
+        recorded: dict[str, str] = (
+            read_json_if_complete(self._record) or {}
+        )  # It may have come with someone else's report.
         self._digests = {name: digest for name, digest in recorded.items() if _stays_within(Path(name))}
         self._move_others = move_others
         self._before_digests = cache_file(table).exists() and not self._record.exists()  # Format 1 kept only a cache.
@@ -48,7 +50,7 @@ class OutputFiles:
         ]
         if edited:
             backup = move_to_replaced(self._folder, edited)
-            log.warning("Kept in %s, since someone may have edited them: %s.", backup, format_names(edited, most=5))
+            log.warning("Kept in %s, since someone may have edited them: %s.", backup, format_names(edited, limit=5))
         for name in self._digests.keys() - contents.keys():
             (self._folder / name).unlink(missing_ok=True)
         self._digests = {name: _sha256(content) for name, content in contents.items()}

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def try_cases(
-    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, most: int = MAX_THREADS
+    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, limit: int = MAX_THREADS
 ) -> list[Result | MMSCAError]:
     """Map in threads (decompression and NumPy release the GIL) and show progress. A bad case yields its error."""
 
@@ -28,7 +28,7 @@ def try_cases(
         except Exception as error:
             return as_user_error(error, getattr(case, "name", case))
 
-    pool = ThreadPoolExecutor(min(usable_cores(), most))
+    pool = ThreadPoolExecutor(min(usable_cores(), limit))
     try:
         return list(tqdm(pool.map(attempt, cases), title, len(cases), unit="case", **progress_style()))
     finally:
@@ -36,10 +36,10 @@ def try_cases(
 
 
 def map_cases(
-    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, most: int = MAX_THREADS
+    work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, limit: int = MAX_THREADS
 ) -> list[Result]:
     """Map like `try_cases`, but raise one error that reports all the bad cases."""
-    outcomes = try_cases(work, cases, title=title, most=most)
+    outcomes = try_cases(work, cases, title=title, limit=limit)
     raise_if_any([str(each) for each in outcomes if isinstance(each, MMSCAError)])
     return [each for each in outcomes if not isinstance(each, MMSCAError)]
 

@@ -43,7 +43,7 @@ def within_brain(image):
 
 
 def causes(scan):
-    return require_prepared(check_scan(scan, may_lack=False), allow=True)
+    return require_prepared(check_scan(scan, allow_missing=False), allow=True)
 
 
 def test_most_unprepared_scans_are_refused_and_no_background_is(cases):

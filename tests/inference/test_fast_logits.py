@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 
 from nnunet_mmmsca.inference import logits
-from nnunet_mmmsca.inference.one_pass import Axis, Tiling, follow_tiling
+from nnunet_mmmsca.inference.one_pass import Axis, Tiling, wrap_for_one_pass
 from nnunet_mmmsca.training import trainers, upstream
 
 from helpers import architecture
@@ -79,6 +79,6 @@ def test_far_from_the_others_a_tile_is_normalised_by_its_own_voxels(patch, axis)
         expected, tiling = [norm(tile) for tile in tiles], Tiling([[1, 1, 1]])
         starts = [[0, 5 * edge] if each == axis else [0] for each in range(3)]
         tiling.set(list(map(Axis.of, volume.shape[2:], starts, patch)), torch.device("cpu"))
-        follow_tiling(norm, tiling)
+        wrap_for_one_pass(norm, tiling)
         first, *_, last = norm(volume).split(edge, dim=2 + axis)
     torch.testing.assert_close([first, last], expected, atol=1e-3, rtol=1e-3)

@@ -39,7 +39,13 @@ def dice(first, second):
 
 @pytest.mark.parametrize(
     ("trainer", "reader"),
-    [("MMSCATrainer", None), ("StockTrainer", "SimpleITKIO"), ("StockTrainer", "SimpleITKIOWithReorient")],
+    [
+        ("MMSCATrainer", None),
+        *(
+            pytest.param("StockTrainer", reader, marks=pytest.mark.slow)
+            for reader in ("SimpleITKIO", "SimpleITKIOWithReorient")
+        ),
+    ],
 )
 def test_tiles_give_the_stock_commands_mask_with_folds_and_mirroring(
     mmsca, copy_model, case, tmp_path, trainer, reader

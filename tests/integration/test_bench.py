@@ -33,6 +33,7 @@ def test_bench_evaluate_agrees_with_its_peer(mmsca, tmp_path):
     assert float(re.search(r"The 3 values of HD95 .* at most (\S+) mm", output)[1]) < 1e-9
 
 
+@pytest.mark.slow
 def test_bench_predict_runs_both_commands_on_the_same_cases(mmsca, finished_study):
     model = next(finished_study.glob("nnUNet_results/*/MMSCATrainer__nnUNetPlans*"))
     output = mmsca("bench", "predict", finished_study / "phantoms", "-m", model, "--disable_tta", "-device", "cpu")

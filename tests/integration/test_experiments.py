@@ -37,6 +37,7 @@ def test_the_ablation_and_the_rivals_get_their_tables(mmsca, tmp_path):
     assert rows_of(tmp_path / "report", "Rivals")[-1][-1] == f"−{wt['MMSCATrainer'] - wt['SegNetTrainer']:.2f}"
 
 
+@pytest.mark.slow
 def test_seeds_are_averaged_and_their_spread_is_shown(mmsca, study):
     brief(study)
     mmsca(
@@ -52,6 +53,7 @@ def test_seeds_are_averaged_and_their_spread_is_shown(mmsca, study):
     assert [row[-1] for row in rows_of(study / "report", "Dice")] == [f"{means.mean():.3f}"]
 
 
+@pytest.mark.slow
 def test_a_grid_is_ranked_on_set_aside_patients_and_only_its_winner_meets_the_reported_ones(mmsca, study):
     brief(study)
     arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 1, "-tr", "MMSCATrainer", "-device", "cpu")
@@ -69,7 +71,8 @@ def test_a_grid_is_ranked_on_set_aside_patients_and_only_its_winner_meets_the_re
     assert aside[0] == aside[1] and set() < set(aside[0]) < set(split["train"])
     before = snapshot(winner), snapshot(loser)
     mmsca(*arguments, "--optimizer", "adamw", "--lr", 1e-2, 1e30, 1e-7, "--batch", 4)
-    assert (snapshot(winner), snapshot(loser)) == before and len(list(results.glob("*bestof*"))) == 1
+    assert (snapshot(winner), snapshot(loser)) == before
+    assert [path.name.split("_bestof")[1] for path in results.glob("*bestof*")] == ["3_088f16"]  # As in format 1.
 
 
 def test_a_test_set_leaves_out_and_counts_the_patients_of_the_training(mmsca, study, demo_arguments, tmp_path):

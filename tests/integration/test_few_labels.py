@@ -82,6 +82,7 @@ def test_pretraining_lowers_its_loss_and_reads_no_label_and_no_validation_case(m
     assert not any(map(trainer.stock_loaders()[0].get_do_oversample, range(trainer.batch_size)))
 
 
+@pytest.mark.slow
 def test_nnunet_trains_from_weights_that_saw_no_patient_of_the_dataset(mmsca, planned, tmp_path):
     for number, seed in enumerate((3, 100, 101)):  # The first is one of the dataset's under another name.
         next(write_phantom(tmp_path / "new", f"BraTS2021_0000{number}", seed=seed).glob("*_seg.nii.gz")).unlink()
@@ -94,6 +95,7 @@ def test_nnunet_trains_from_weights_that_saw_no_patient_of_the_dataset(mmsca, pl
     assert likeness(weights, next(planned.glob("nnUNet_results/*/*_robust*/fold_0/checkpoint_final.pth"))) > 0.9
 
 
+@pytest.mark.slow
 def test_the_datasets_own_scans_pretrain_only_one_fold(mmsca, planned, tmp_path):
     arguments = ("pretrain", planned / "phantoms", "-d", 1, "-c", BRIEF, "-o", tmp_path / "pre.pth", "-device", "cpu")
     assert "must not see them" in mmsca(*arguments, fails=True)

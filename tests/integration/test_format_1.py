@@ -37,7 +37,8 @@ def released(tmp_path_factory):
     if archive.returncode:
         pytest.skip(f"needs commit {RELEASE} in the git history")
     root = tmp_path_factory.mktemp("released")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(root / "source", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(root / "source", filter="data")
     write_phantoms(root / "scans", count=6)
     write_phantom(root / "new", CASE, seed=100)
     names = sorted(path.name for path in (root / "scans").iterdir())

@@ -22,7 +22,9 @@ from downloads import SUFFIXES
 from helpers import DATASET, rewrite, rows_of, run, voxels
 
 CASE = "BraTS2021_00100"
-CONFIGURATION = "3d_fullres_tiny_2epochs"
+CONFIGURATION = "3d_fullres_tiny_2epochs_seed0"
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,7 @@ def robust_study(tmp_path_factory):
     write_phantoms(root / "in", count=15)
     next(root.glob("in/*_001/*_t1.nii.gz")).unlink()
     rewrite(next(root.glob("in/*_000/*_flair.nii.gz")), np.zeros_like)
-    flags = ("--preset", "tiny", "--epochs", 2, "-f", 0, "--allow-missing", "--subsets")
+    flags = ("--preset", "tiny", "--epochs", 2, "--seeds", 0, "-f", 0, "--allow-missing", "--subsets")
     run("mmsca", "study", root / "in", "-o", root / "out", "-tr", "MMSCATrainer", "MMSCATrainer_robust", *flags)
     return root / "out"
 
@@ -61,13 +63,14 @@ def predict(mmsca, robust_study, tmp_path):
     return call
 
 
-def test_the_report_has_15_subsets_over_which_the_robust_model_is_better(robust_study):
+def test_the_report_has_15_subsets_of_which_the_robust_models_worst_is_the_better(robust_study):
     report = robust_study / "report"
     assert len(rows_of(report, "Dice by subset")) == 15
     scores = pd.read_csv(report / "subsets.csv")
     means = scores.groupby("model")["dice"].mean()
     assert [row[4] for row in rows_of(report, "Missing sequences")] == [f"{mean:.3f}" for mean in means]
-    assert means["MMSCATrainer_robust"] > means["MMSCATrainer"] + 0.05
+    worst = scores.pivot_table("dice", "sequences", "model").min()  # On phantoms, the means differ by mere noise.
+    assert worst["MMSCATrainer_robust"] > worst["MMSCATrainer"] + 0.1
     assert scores["case"].nunique() == 2 and "1 cases lack a sequence" in (report / "report.md").read_text()
 
 

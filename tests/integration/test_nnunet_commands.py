@@ -36,6 +36,7 @@ def dice(first, second):
     return 2 * (first & second).sum() / (first.sum() + second.sum())
 
 
+@pytest.mark.slow
 def test_train_from_pretrained_weights_then_continue_then_validate(study):
     add_configuration(study, "brief", inherits_from=CONFIGURATION, **BRIEF)
     fold = model(study, "MMSCATrainer", "brief") / "fold_0"
@@ -54,6 +55,7 @@ def test_train_from_pretrained_weights_then_continue_then_validate(study):
     assert len(list((fold / "validation").glob("*.npz"))) == 3
 
 
+@pytest.mark.slow
 def test_predict_export_import_and_ensemble_with_the_baseline(study, tmp_path):
     raw, scans, elsewhere = study / "nnUNet_raw" / DATASET, tmp_path / "scans", tmp_path / "elsewhere"
     scans.mkdir()
@@ -71,6 +73,7 @@ def test_predict_export_import_and_ensemble_with_the_baseline(study, tmp_path):
         assert dice(tmp_path / folder / f"{CASE}.nii.gz", raw / "labelsTr" / f"{CASE}.nii.gz") > 0.5
 
 
+@pytest.mark.slow
 def test_find_best_configuration_weighs_our_model_against_the_baseline(study, mmsca):
     trainers = ("StockTrainer", "MMSCATrainer")
     run("nnUNetv2_find_best_configuration", 1, "-c", CONFIGURATION, "-tr", *trainers, "-f", 0, "-np", 1, root=study)
@@ -78,6 +81,7 @@ def test_find_best_configuration_weighs_our_model_against_the_baseline(study, mm
     assert sum("MMSCATrainer" in name for name in information["all_results"]) == 2
 
 
+@pytest.mark.slow
 def test_a_2d_dataset_of_classes_with_three_channels_and_an_ignore_label(finished_study, tmp_path):
     raw = shutil.copytree(finished_study / "nnUNet_raw" / DATASET, tmp_path / "nnUNet_raw" / DATASET)
     for path in (raw / "imagesTr").glob("*_0003.nii.gz"):
@@ -116,6 +120,7 @@ def test_thresholds_survive_zip_export(study, tmp_path, case):
     assert Segmenter(tmp_path / "elsewhere" / DATASET / model.name).thresholds == Thresholds(50, 100, 0.7)
 
 
+@pytest.mark.slow
 def test_a_rival_trains_and_predicts_with_the_stock_commands_and_with_ours(study, tmp_path):
     add_configuration(
         study, "brief", inherits_from="3d_fullres_tiny_2epochs", num_epochs=1, num_iterations_per_epoch=60

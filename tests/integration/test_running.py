@@ -11,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from nnunetv2.training.nnUNetTrainer.run_configs.training_length.nnUNetTrainer_Xepochs import nnUNetTrainer_100epochs
+from nnunetv2.training.nnUNetTrainer.variants.training_length.nnUNetTrainer_Xepochs import nnUNetTrainer_100epochs
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.plans import Experiment
@@ -59,6 +59,7 @@ def test_only_visible_gpus_are_used(monkeypatch, named, count, expected):
     assert visible_gpus(count) == expected.split()
 
 
+@pytest.mark.slow
 def test_each_gpu_has_one_run_at_a_time_and_a_full_one_does_not_take_them_all(study, monkeypatch, tmp_path):
     """Real workers, on a trainer that only says where it ran. On GPU 7 it is busy until 5 has failed twice."""
     (tmp_path / "own").mkdir()
@@ -70,6 +71,7 @@ def test_each_gpu_has_one_run_at_a_time_and_a_full_one_does_not_take_them_all(st
     assert causes == ["CUDA out of memory on 5"] * 2 + ["done on 7"] * 2
 
 
+@pytest.mark.slow
 def test_a_killed_run_stops_no_other_and_status_follows_them(mmsca, study):
     brief(study)
     arguments = ("study", "--demo", "-o", study, "-f", 1, 2, "--epochs", 1, "-tr", "MMSCATrainer")
@@ -136,7 +138,7 @@ def test_status_still_shows_the_runs_while_slurm_does_not_answer(mmsca, study, t
 
 def test_a_process_that_nnunet_forks_ends_on_sigterm_whatever_handler_we_have(study):
     previous = signal.signal(signal.SIGTERM, handler := lambda *_: None)
-    with Workspace(study).quietly():
+    with Workspace(study).output_to_log():
         (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))).start()
     assert signal.signal(signal.SIGTERM, previous) is handler
     child.terminate()

@@ -64,6 +64,7 @@ def test_the_plans_and_preprocessed_data_are_those_of_nnunets_own_command(finish
     assert all(np.array_equal(blosc2.open(f)[:], blosc2.open(ours / f.relative_to(stock))[:]) for f in files)
 
 
+@pytest.mark.slow
 def test_a_rerun_of_a_moved_study_redoes_only_what_is_missing(study, demo_arguments):
     fold = study / MODEL.format("MMSCATrainer") / "fold_0"
     lost = next((fold / "validation").glob("*.npz"))

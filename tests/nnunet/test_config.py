@@ -49,5 +49,9 @@ def test_a_fold_is_found_by_the_name_of_its_run(tmp_path, name):
     fold = ModelFolder.named(tmp_path, "MMSCATrainer_fast", "nnUNetPlans", "2d_seed1").fold(name)
     assert fold.run_name == f"MMSCATrainer_fast__nnUNetPlans__2d_seed1__fold_{name}"
     model = Fold.of_run(tmp_path, fold.run_name).model
-    assert (model.trainer, model.plans_name, model.configuration_name) == ("MMSCATrainer_fast", "nnUNetPlans", "2d_seed1")
+    assert (model.trainer, model.plans_name, model.configuration_name) == (
+        "MMSCATrainer_fast",
+        "nnUNetPlans",
+        "2d_seed1",
+    )
     assert model.fold(fold.name) == fold and fold.name == name and not fold.is_finished

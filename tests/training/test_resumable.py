@@ -240,6 +240,7 @@ def test_loader_processes_end_with_a_killed_trainer(tmp_path):
         process.communicate(timeout=60)  # They hold its output open.
 
 
+@pytest.mark.slow
 def test_kill_9_in_the_middle_of_a_save_loses_nothing(tmp_path):
     write_preprocessed(tmp_path, num_epochs=1000)
     (tmp_path / "mine.py").write_text(

@@ -26,7 +26,7 @@ from nnunet_mmmsca.training.engine.augmentation import (
 )
 from nnunet_mmmsca.training.resumable import Batch
 from nnunet_mmmsca.utils.machine import usable_cores
-from nnunet_mmmsca.utils.memory import has_room
+from nnunet_mmmsca.utils.memory import has_free_memory
 
 BATCHES_AHEAD = 4
 MAX_READERS = 6
@@ -90,7 +90,7 @@ class CaseStore:
 
     def _admit(self, case: str, size: int) -> bool:
         with self._lock:
-            if case in self._admitted or self.cached_bytes + size > self._budget or not has_room():
+            if case in self._admitted or self.cached_bytes + size > self._budget or not has_free_memory():
                 return False
             self._admitted.add(case)
             self.cached_bytes += size
