@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint slow-test slurm-test kill-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
+.PHONY: install demo test lint slow-test slurm-test kill-test editions-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
 
 install: $(INSTALLED)
 
@@ -31,6 +31,9 @@ slurm-test: $(INSTALLED)
 
 kill-test: $(INSTALLED)
 	$(BIN)/python -m pytest -m kill --numprocesses 2
+
+editions-test: $(INSTALLED)
+	$(BIN)/python -m pytest -m editions --numprocesses 2
 
 gpu-test: gpu
 	$(BIN)/python -m pytest -m gpu

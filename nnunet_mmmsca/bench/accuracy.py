@@ -46,7 +46,7 @@ def _row(model: CrossValidation, device: str) -> list[str]:
             segmenter = Segmenter(
                 model.folder.path, folds=fold, device=device, postprocess=False, allow_unprepared=True
             )
-            predict_cases(segmenter, _scans(model, fold, segmenter), OutputFolder(Path(scratch)))
+            predict_cases(segmenter, _scans(model, fold, segmenter), OutputFolder(Path(scratch)), may_drop=True)
         masks = find_masks(read_source(Path(scratch)), flag="the header")
         ours = _mean_dice([Pair(case, reference, masks[case]) for case, reference in model.references.items()])
     baseline = _mean_dice(list(model.pairs.values()))
@@ -139,6 +139,6 @@ def _dice_by_case(folder: Path, cases: Sequence[Case], source: TrainedModel, dev
     scores = {}
     for case in cases:
         scan, tissues = read_labelled(case)
-        predicted = segmenter.run(segmenter.prepare(scan, segmenter.edition_for(None, wanted=None))).tissues
+        predicted = segmenter.run(segmenter.prepare(scan, segmenter.edition_for(case, may_drop=True))).tissues
         scores[case.name] = np.mean(list(dice_by_region(tissues, predicted, REGIONS).values()))
     return pd.Series(scores)

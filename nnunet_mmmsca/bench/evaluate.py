@@ -18,7 +18,7 @@ from nnunet_mmmsca.brats.sources import read_source
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.scoring.evaluate import evaluate, pair_masks
-from nnunet_mmmsca.scoring.metrics import region_mask
+from nnunet_mmmsca.scoring.lesions import region_mask
 from nnunet_mmmsca.scoring.pairs import Pair
 from nnunet_mmmsca.utils.machine import describe_machine
 from nnunet_mmmsca.utils.tables import format_numbers, markdown_table

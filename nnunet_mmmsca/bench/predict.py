@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 
 from nnunet_mmmsca.bench.phantoms import plan_on_phantoms, write_untrained
+from nnunet_mmmsca.brats.cases import Case
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Volume, compress
@@ -149,7 +150,8 @@ def _time(name: str, command: list[str], scratch: Workspace, count: int) -> _Cos
 
 def _agreement(baseline: Path, ours: Path, segmenter: Segmenter) -> float:
     same = labelled = 0
-    schemes = segmenter.models[0].scheme.labels, segmenter.edition_for(None, wanted=None).labels
+    own = segmenter.models[0].scheme.labels
+    schemes = own, segmenter.edition_for(Case("", {})).labels or own
     for path in baseline.glob("*.nii.gz"):
         one, other = (
             Volume.read(file).relabelled(labels, scheme="the model")

@@ -15,11 +15,10 @@ from nnunet_mmmsca.brats.editions import (
     CHANNELS,
     DECATHLON,
     DECATHLON_CHANNELS,
-    MASK_SUFFIX,
     Edition,
     edition_of,
+    editions_of,
     official_name,
-    require_edition,
 )
 from nnunet_mmmsca.brats.labels import LabelConflictError, LabelResolver
 from nnunet_mmmsca.brats.layouts import CaseFiles, format_advice, merge_cases, unused_scans
@@ -48,13 +47,26 @@ class MissingFileError(MMSCAError):
 class Case:
     name: str
     images: Mapping[str, Path]  # By channel.
-    edition: Edition | None = None
+    editions: tuple[Edition, ...] = ()  # Those that it can belong to, oldest first.
     stack: tuple[str, ...] = ()  # The order of the channels, if they share one 4D file.
     mask: Path | None = None
     scheme: LabelScheme | None = None
     patient: str | None = None
     allow_missing: bool = False  # Whether a sequence may be absent: without a file, or all zeros.
     patient_above: str | None = None  # The patient in the rows above, if a table's blank cells may mean that.
+    source: int = 0  # Which of the pooled sources it comes from.
+    fold: int | None = None  # As a datalist gives it.
+    held_out: bool = False  # Whether its source keeps it for testing.
+    as_is: bool = False  # Whether it is no BraTS scan, so that BraTS's checks and corrections do not apply.
+
+    @property
+    def edition(self) -> Edition | None:
+        return self.editions[0] if self.editions else None
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """The channels that a dataset of such cases has."""
+        return self.edition.channels if self.edition else CHANNELS
 
     @property
     def files(self) -> list[Path]:
@@ -73,11 +85,21 @@ class FoundCases:
     unlabelled: list[str] = field(default_factory=list)
     held_out: list[str] = field(default_factory=list)
     incomplete: list[str] = field(default_factory=list)  # Those whose problem is a missing file.
+    passed_over: list[Path] = field(default_factory=list)  # The volumes that are part of no case.
 
     def for_training(self) -> FoundCases:
         """Return a copy without a dataset's test cases, which must stay out of training."""
-        names = {case.name for case in self.cases if case.mask and case.mask.parent.name == "labelsTs"}
+        names = {case.name for case in self.cases if case.held_out}
         return replace(self, cases=[case for case in self.cases if case.name not in names], held_out=sorted(names))
+
+    def why_no_mask(self) -> str:
+        """Return a message for sources in which no case has a mask."""
+        names = format_names({path.name for path in self.passed_over}, limit=6)
+        others = f" These files were passed over: {names}." if names else ""
+        return (
+            f"The sources hold no case with a mask, and training needs them.{others} A mask is named like "
+            "CASE_seg.nii.gz. For other names, give a CSV with the columns case,t1,t1ce,t2,flair,seg as the source."
+        )
 
 
 def find_scans(
@@ -87,10 +109,7 @@ def find_scans(
     found, nearby = FoundCases(), NearbyVolumes(sources) if allow_missing else None
     for group, labels in _pooled(sources, (), ()):
         try:
-            images, stack = _images(group, edition := labels.edition(group), channels, numbering, nearby)
-            found.cases.append(
-                Case(group.name, images, edition, stack, None, None, group.patient, allow_missing, group.patient_above)
-            )
+            found.cases.append(_case(group, labels, channels, numbering, nearby))
         except MMSCAError as error:
             found.problems[group.name] = str(error)
     return found
@@ -103,20 +122,23 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
     """
     found, nearby = FoundCases(), NearbyVolumes(sources) if options.allow_missing else None
     unknown: list[Case] = []
+    used = {path for source in sources for path in source.inputs}
+    found.passed_over = [path for s in sources for path in s.files if path not in used and image_stem(path.name)]
     for group, labels in _pooled(sources, options.editions, options.label_maps):
+        edition = next(iter(labels.resolver.editions(group)), None)
         try:
             if not group.masks and group.files and not _needs_mask(group, labels.source):
                 found.unlabelled.append(group.name)
                 continue
-            images, stack = _images(group, edition := labels.edition(group), CHANNELS, None, nearby)
+            case = _case(group, labels, edition.channels if edition else CHANNELS, None, nearby)
             if not group.masks:
                 raise _missing_error(group, edition, [MASK])
             mask, scheme = group.single_file(group.mask_role), labels.scheme(group, converted=converted)
             patient = group.patient or described_patient(mask.parent, group.name)
-            case = Case(
-                group.name, images, edition, stack, mask, scheme, patient, options.allow_missing, group.patient_above
-            )
-            (found.cases if scheme and scheme.is_only_brats and not scheme.ignored else unknown).append(case)
+            held_out, as_is = group.held_out or mask.parent.name == "labelsTs", bool(edition and edition.own_regions)
+            case = replace(case, mask=mask, scheme=scheme, patient=patient, held_out=held_out, as_is=as_is)
+            is_known = scheme and (scheme.regions == edition.regions if edition and as_is else scheme.is_only_brats)
+            (found.cases if scheme and is_known and not scheme.ignored else unknown).append(case)
         except LabelConflictError:
             raise
         except MMSCAError as error:
@@ -146,14 +168,14 @@ def case_of_files(images: Mapping[str, Path], name: str | None = None) -> Case:
     if name is not None and not is_case_name(name):
         raise MMSCAError(f"A case needs a name that a file can have, not {name!r}.")
     from_file = official_name(named.case if named else image_stem(path.name) or path.stem)
-    return Case(name or from_file, images, edition_of(name or from_file) or edition_of(from_file))
+    return Case(name or from_file, images, editions_of(name or from_file) or editions_of(from_file))
 
 
 @dataclass(frozen=True)
 class _SourceLabels:
     source: Source
     resolver: LabelResolver
-    given_edition: Edition | None
+    number: int
 
     def scheme(self, group: CaseFiles, *, converted: bool) -> LabelScheme | None:
         if not converted:
@@ -161,11 +183,31 @@ class _SourceLabels:
         with suppress(LabelConflictError):
             if scheme := self.resolver.scheme(group):
                 return scheme
-        edition = self.edition(group)  # A format 1 dataset followed the flag, or else the case's name.
-        return self.resolver.given or (LabelScheme.of_edition(edition) if edition else None)
+        editions = self.resolver.editions(group)  # A format 1 dataset followed the flag, or else the case's name.
+        return self.resolver.given(group) or (LabelScheme.of_edition(editions[0]) if editions else None)
 
-    def edition(self, group: CaseFiles) -> Edition | None:
-        return self.given_edition or self.resolver.edition(group)
+
+def _case(
+    group: CaseFiles,
+    labels: _SourceLabels,
+    channels: Sequence[str],
+    numbering: Sequence[str] | None,
+    nearby: NearbyVolumes | None,
+) -> Case:
+    """Return a case without its mask."""
+    editions = labels.resolver.editions(group)
+    images, stack = _images(group, editions[0] if editions else None, channels, numbering, nearby)
+    return Case(
+        group.name,
+        images,
+        editions,
+        stack,
+        patient=group.patient,
+        allow_missing=nearby is not None,
+        patient_above=group.patient_above,
+        source=labels.number,
+        fold=group.fold,
+    )
 
 
 def _pooled(
@@ -174,13 +216,13 @@ def _pooled(
     """Return each case once, with the labels of the source that its mask comes from."""
     labels_of: dict[str, _SourceLabels] = {}
     ranks: dict[str, tuple[bool, bool]] = {}
+    sources = [source for source in sources if not source.is_mapping] or sources
     choices = _per_source(editions, sources, "--edition"), _per_source(label_maps, sources, "--label-map")
-    for source, edition, label_map in zip(sources, *choices, strict=True):
+    for number, (source, edition, label_map) in enumerate(zip(sources, *choices, strict=True)):
         _require_cases(source)
-        chosen = require_edition(edition) if edition else None
-        given = parse_label_map(label_map) if label_map else LabelScheme.of_edition(chosen) if chosen else None
+        given = parse_label_map(label_map) if label_map else None
         flag = "--label-map" if label_map else "--edition" if edition else "--edition or --label-map"
-        labels = _SourceLabels(source, LabelResolver(source.groups, given=given, flag=flag), chosen)
+        labels = _SourceLabels(source, LabelResolver(source.groups, given=given, edition=edition, flag=flag), number)
         for group in source.groups:
             rank = (MASK in group.files, bool(group.masks))  # As `CaseFiles.masks` chooses among the sources' masks.
             if rank > ranks.setdefault(key := group.name.casefold(), rank) or key not in labels_of:
@@ -280,8 +322,8 @@ def _numbered_channels(
 
 def _missing_error(group: CaseFiles, edition: Edition | None, roles: Sequence[str]) -> MMSCAError:
     names = {digit: f"{group.name}_000{digit}.nii.gz" for digit in roles if digit.isdecimal()}
-    if edition and edition.suffixes:
-        suffixes = zip((*CHANNELS, MASK), (*edition.suffixes, MASK_SUFFIX), strict=True)
+    if edition and edition.suffixes and not edition.paths:
+        suffixes = zip((*edition.channels, MASK), (*edition.suffixes, edition.masks[0]), strict=True)
         names |= {role: edition.file_name(group.name, suffix) for role, suffix in suffixes}
     files = ", ".join(names.get(role, f"its {role} file") for role in roles)
     return MissingFileError(f"{group.name} is missing {files} in {group.folder}.")

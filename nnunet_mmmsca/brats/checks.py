@@ -27,9 +27,9 @@ MIN_AGREEMENT_DROP, MIN_DROP_IF_OUTLINES_DIFFER = 0.035, 0.08
 OUTLINES_DIFFER = 0.01  # The share of each that lies outside the other.
 
 
-def require_prepared(scan: Scan, *, allow: bool) -> tuple[str, ...]:
+def require_prepared(scan: Scan, *, allow: bool, may_have_skull: bool = False) -> tuple[str, ...]:
     """Refuse an unprepared scan or, with `allow`, return its faults: `SKULL`, `MISALIGNED`, both or neither."""
-    causes = {SKULL: _why_skull(scan), MISALIGNED: _why_misaligned(scan)}
+    causes = {SKULL: None if may_have_skull else _why_skull(scan), MISALIGNED: _why_misaligned(scan)}
     if not allow and (cause := causes[SKULL] or causes[MISALIGNED]):
         remedy = (
             "Strip the skull from all sequences with one mask" if causes[SKULL] else "Co-register one visit's sequences"

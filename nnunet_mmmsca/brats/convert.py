@@ -16,30 +16,35 @@ from nnunetv2.paths import nnUNet_raw
 from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
 
 from nnunet_mmmsca.brats.cases import Case, FoundCases, find_labelled
-from nnunet_mmmsca.brats.checks import require_prepared
+from nnunet_mmmsca.brats.datalists import TRAINS_IN_ALL_FOLDS
 from nnunet_mmmsca.brats.dataset_json import (
     ABSENT_KEY,
     CONVERSION_FILE,
+    MAPPED_KEY,
     PATIENTS_KEY,
     SOURCES_FILE,
     UNPREPARED_KEY,
     case_files,
+    dataset_labels,
     declare_labels,
     read_conversion,
 )
-from nnunet_mmmsca.brats.editions import CHANNELS, official_name
+from nnunet_mmmsca.brats.editions import CHANNELS, Regions, Tissue, official_name, regions_of, values_by_tissue
 from nnunet_mmmsca.brats.names import grade_of
 from nnunet_mmmsca.brats.options import ConversionOptions, LabelMode
 from nnunet_mmmsca.brats.patients import (
+    HIDDEN_VISITS,
+    MAPPING_ADVICE,
     PatientIndex,
     ScanFingerprint,
     find_aliases,
     find_copies,
     fingerprint_scan,
-    spans_eras,
+    has_several_origins,
+    lacks_patient,
 )
 from nnunet_mmmsca.brats.phantoms import PHANTOM_DESCRIPTION
-from nnunet_mmmsca.brats.scans import read_labelled
+from nnunet_mmmsca.brats.scans import read_labelled, require_prepared_case
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.splits import (
     PAPER_SHARES,
@@ -52,7 +57,7 @@ from nnunet_mmmsca.brats.splits import (
 )
 from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress
 from nnunet_mmmsca.errors import MMSCAError, UnexpectedError, format_names, raise_if_any
-from nnunet_mmmsca.utils.cache import format_1_digest
+from nnunet_mmmsca.utils.cache import digest, format_1_digest
 from nnunet_mmmsca.utils.files import JsonObject, atomic_folder, read_json, write_json
 from nnunet_mmmsca.utils.parallel import map_cases, try_cases
 
@@ -100,10 +105,12 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
     found = find_labelled(sources, options).for_training()
     aliases = find_aliases(sources)
     given_splits = _read_given_splits(options.splits, found) if isinstance(options.splits, Path) else []
+    given_splits = given_splits or _listed_folds(found.cases, options)
+    regions, channels = _regions_and_channels(found.cases)
     index_of = partial(PatientIndex.of_cases, aliases=aliases, similar_names=options.similar_names)
     index_of({case.name: case for case in found.cases}, {})  # Any question about the names comes before the work.
     with atomic_folder(folder) as staged:
-        converted, skipped = _convert_cases(found, staged, options)
+        converted, skipped = _convert_cases(found, staged, regions, options)
         cases = {case.name: case for case in found.cases if case.name in converted}
         fingerprints = {name: done.fingerprint for name, done in converted.items()}
         needed = {name for split in given_splits for side in split.values() for name in side}
@@ -120,32 +127,55 @@ def write_dataset(sources: Sequence[Source], folder: Path, *, labels: LabelMode,
                 "sha256": converted[name].files_digest,
                 "given_patient": case.patient,
                 "aliases": aliases[name].names if name in aliases else (),
+                "mapped_patient": aliases[name].patient if name in aliases else None,
             }
             for name, case in cases.items()
             if name in patient_of
         }
         write_json(staged / SOURCES_FILE, entries)
-        conversion = {"settings": _recorded_settings(options), "skipped": skipped, "copies": copies}
+        conversion = {"settings": _recorded_settings(options, found.cases), "skipped": skipped, "copies": copies}
         write_json(staged / CONVERSION_FILE, conversion)
-        _write_dataset_json(staged, [cases[name] for name in entries], converted, len(test), patient_of, labels=labels)
+        described = declare_labels(labels, regions) | {"channel_names": dict(enumerate(channels))}
+        if hidden := [
+            name for name in entries if cases[name].edition in HIDDEN_VISITS and not converted[name].synthetic
+        ]:
+            if any(lacks_patient(name, aliases) and not cases[name].patient for name in hidden):
+                log.warning("%s", MAPPING_ADVICE)
+            else:
+                described[MAPPED_KEY] = True
+        _write_dataset_json(staged, [cases[name] for name in entries], converted, len(test), patient_of, described)
     held_out = f" {len(test)} cases are held out in imagesTs and labelsTs." if test else ""
     log.info("Converted %d cases of %d patients.%s", len(entries), len(patients), held_out)
 
 
+def _regions_and_channels(cases: Sequence[Case]) -> tuple[Regions, tuple[str, ...]]:
+    """Return those of a dataset that holds all these cases."""
+    if not (own := [case for case in cases if case.as_is]):
+        return regions_of({tissue for case in cases if case.scheme for tissue in case.scheme.labels.values()}), CHANNELS
+    if others := [case for case in cases if not case.as_is]:
+        raise MMSCAError(f"{own[0].name} has other sequences and labels than {others[0].name}. Convert each by itself.")
+    assert own[0].scheme
+    return own[0].scheme.regions, own[0].channels
+
+
 def _convert_cases(
-    found: FoundCases, dataset: Path, options: ConversionOptions
+    found: FoundCases, dataset: Path, regions: Regions, options: ConversionOptions
 ) -> tuple[dict[str, _Converted], dict[str, str]]:
     """Convert the cases. Return the valid ones, and the problem of each of the others."""
     for folder in ("imagesTr", "labelsTr"):
         (dataset / folder).mkdir()
     if found.held_out:
-        log.warning("Leaving out %d cases that a source holds out in labelsTs.", len(found.held_out))
+        log.warning("Leaving out %d cases that a source holds out for testing.", len(found.held_out))
     if found.unlabelled:
         log.warning(
             "Leaving out %d cases that have no mask: %s.", len(found.unlabelled), format_names(found.unlabelled)
         )
     work = partial(
-        _convert_case, dataset, with_asymmetry=spans_eras(found.cases), allow_unprepared=options.allow_unprepared
+        _convert_case,
+        dataset,
+        values=np.array(values_by_tissue(dataset_labels(regions)), np.uint8),
+        with_asymmetry=has_several_origins({case.name: case for case in found.cases}),
+        allow_unprepared=options.allow_unprepared,
     )
     outcomes = try_cases(work, found.cases, title="Converting")
     raise_if_any([str(outcome) for outcome in outcomes if isinstance(outcome, UnexpectedError)])  # Not a case's fault.
@@ -162,7 +192,7 @@ def _convert_cases(
             advice += " --allow-missing keeps those that only lack a sequence, for MMSCATrainer_robust."
         raise_if_any(list(problems.values()), advice=advice)
     if not converted:
-        raise MMSCAError("The sources hold no case with a mask, and training needs them.")
+        raise MMSCAError(found.why_no_mask())
     for problem in problems.values():
         log.warning("Skipped: %s", problem)
     return converted, problems
@@ -175,13 +205,16 @@ def _scheme_is_contradicted(cases: Sequence[Case], outcomes: Sequence[object]) -
     return any(count > 1 and count > schemes.count(scheme) / 4 for scheme, count in failures.items())
 
 
-def _convert_case(dataset: Path, case: Case, *, with_asymmetry: bool, allow_unprepared: bool) -> _Converted:
+def _convert_case(
+    dataset: Path, case: Case, *, values: np.ndarray, with_asymmetry: bool, allow_unprepared: bool
+) -> _Converted:
     scan, tissues = read_labelled(case)
-    unprepared = require_prepared(scan, allow=allow_unprepared)
+    unprepared = require_prepared_case(case, scan, allow=allow_unprepared)
     grid = next(iter(scan.values()))
-    *images, labels = case_files(dataset, case.name)
-    labels.write_bytes(compress(image := grid.image_of(tissues, in_mm=True)))
-    for channel, target in zip(CHANNELS, images, strict=True):
+    *images, labels = case_files(dataset, case.name, channels=len(case.channels))
+    renumbered = values[tissues] if values[Tissue.CYST] not in (Tissue.NECROSIS, Tissue.CYST) else tissues
+    labels.write_bytes(compress(image := grid.image_of(renumbered, in_mm=True)))
+    for channel, target in zip(case.channels, images, strict=True):
         if channel in scan and not case.stack and _can_copy(scan[channel], like=image):
             shutil.copyfile(case.images[channel], target)
         else:
@@ -191,7 +224,7 @@ def _convert_case(dataset: Path, case: Case, *, with_asymmetry: bool, allow_unpr
         fingerprint=fingerprint_scan(scan, with_asymmetry=with_asymmetry),
         files_digest=case.digest(),
         synthetic=grid.header["descrip"] == PHANTOM_DESCRIPTION,
-        absent=[channel for channel in CHANNELS if channel not in scan],
+        absent=[channel for channel in case.channels if channel not in scan],
         unprepared=unprepared,
     )
 
@@ -208,8 +241,7 @@ def _write_dataset_json(
     converted: Mapping[str, _Converted],
     held_out: int,
     patient_of: Mapping[str, str],
-    *,
-    labels: LabelMode,
+    described: JsonObject,
 ) -> None:
     synthetic = any(done.synthetic for done in converted.values())
     if absent := {case.name: channels for case in cases if (channels := converted[case.name].absent)}:
@@ -222,7 +254,6 @@ def _write_dataset_json(
     scans = Counter(patient_of.values())
     generate_dataset_json(
         str(dataset),
-        channel_names=dict(enumerate(CHANNELS)),
         num_training_cases=len(cases) - held_out,
         file_ending=".nii.gz",
         description="Synthetic phantoms" if synthetic else f"BraTS {editions}",
@@ -233,7 +264,7 @@ def _write_dataset_json(
         **{PATIENTS_KEY: {name: patient for name, patient in patient_of.items() if scans[patient] > 1}},
         **({ABSENT_KEY: absent} if absent else {}),
         **({UNPREPARED_KEY: unprepared} if unprepared else {}),
-        **declare_labels(labels, cavity=any(case.scheme and case.scheme.has_cavity for case in cases)),
+        **described,
     )
 
 
@@ -247,10 +278,27 @@ def _read_given_splits(file: Path, found: FoundCases) -> list[Split]:
     return [{side: [known[name.casefold()] for name in names] for side, names in split.items()} for split in given]
 
 
+def _listed_folds(cases: Sequence[Case], options: ConversionOptions) -> list[Split]:
+    """Return the folds that a datalist gives its cases, unless the options ask for others."""
+    if options.splits or options.test_fraction or all(case.fold is None for case in cases):
+        return []
+    if unlisted := [case.name for case in cases if case.fold is None]:
+        raise MMSCAError(
+            f"The datalist's folds leave out {format_names(unlisted, limit=3)}. Add them to it, or give --splits."
+        )
+    return [
+        {
+            "train": [case.name for case in cases if case.fold != fold],
+            "val": [case.name for case in cases if case.fold == fold],
+        }
+        for fold in sorted({case.fold for case in cases if case.fold is not None} - {TRAINS_IN_ALL_FOLDS})
+    ]
+
+
 def _drop_copies(dataset: Path, copies: Mapping[str, str]) -> None:
     for name in copies:
         for file in case_files(dataset, name):
-            file.unlink()
+            file.unlink(missing_ok=True)  # A task may have fewer channels.
     if pairs := [f"{name} (as {used})" for name, used in copies.items()]:
         log.warning(
             "%d scans are already there under another name, and are used once: %s.", len(pairs), format_names(pairs)
@@ -268,16 +316,19 @@ def _write_splits(
     drawn = split_by_share(patients, PAPER_SHARES if options.splits == "paper" else {"test": options.test_fraction})
     sides = {side: sorted(name for names in group for name in names) for side, group in drawn.items()}
     if given:
+        origin = options.splits or "the datalist"
         folds = [{side: [name for name in names if name in patient_of] for side, names in s.items()} for s in given]
         if not all(names for fold in folds for names in fold.values()):
-            raise MMSCAError(f"Without the bad cases, a fold of {options.splits} would have an empty side.")
-        leaks = [f"{options.splits} leaks a patient. {leak}" for leak in describe_leaks(folds, patient_of.__getitem__)]
+            raise MMSCAError(f"Without the bad cases, a fold of {origin} would have an empty side.")
+        leaks = [
+            f"A fold of {origin} leaks a patient. {leak}" for leak in describe_leaks(folds, patient_of.__getitem__)
+        ]
         if not options.allow_leaks:
             raise_if_any(leaks, advice="That inflates the scores. Fix the file, or give --allow-leaks to keep it.")
         for leak in leaks:
             log.warning("%s", leak)
         if unused := patient_of.keys() - {name for fold in folds for names in fold.values() for name in names}:
-            log.warning("No fold of %s uses %s.", options.splits, format_names(unused))
+            log.warning("No fold of %s uses %s.", origin, format_names(unused))
     elif options.splits == "paper":
         folds = [{"train": sides["train"], "val": sides["val"]}]
     else:
@@ -286,16 +337,18 @@ def _write_splits(
         write_json(dataset / "splits_final.json", folds)
     for name in sides["test"]:
         for file, target in zip(case_files(dataset, name), case_files(dataset, name, "Ts"), strict=True):
-            target.parent.mkdir(exist_ok=True)
-            file.rename(target)
+            if file.exists():
+                target.parent.mkdir(exist_ok=True)
+                file.rename(target)
     return sides["test"]
 
 
-def _recorded_settings(options: ConversionOptions) -> JsonObject:
+def _recorded_settings(options: ConversionOptions, cases: Sequence[Case]) -> JsonObject:
     """Return the non-default options that affect the dataset. A splits file is recorded as a digest of its content."""
     settings = asdict(options) | dict.fromkeys(("skip_bad", "allow_unprepared", "allow_leaks", "similar_names"))
     if isinstance(options.splits, Path):
         settings["splits"] = format_1_digest(str(read_splits(options.splits)))
+    settings["folds"] = (folds := _listed_folds(cases, options)) and digest(folds)
     return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items() if value}
 
 
@@ -305,7 +358,7 @@ def was_made_from(dataset: Path, sources: Sequence[Source], options: ConversionO
     conversion, found = read_conversion(dataset), find_labelled(sources, options, converted=True).for_training().cases
     left_out = conversion["skipped"].keys() | conversion["copies"].keys()
     cases = {case.name: case for case in found if case.name not in left_out}
-    if conversion["settings"] != _recorded_settings(options) or recorded.keys() != cases.keys():
+    if conversion["settings"] != _recorded_settings(options, found) or recorded.keys() != cases.keys():
         return False
     index = PatientIndex.of_cases(cases, {}, find_aliases(sources), similar_names=options.similar_names, settled=cases)
     joined = any(len({recorded[name].get("patient") for name in names}) > 1 for names in index.patients)
@@ -313,7 +366,7 @@ def was_made_from(dataset: Path, sources: Sequence[Source], options: ConversionO
         return False
 
     def is_usable(case: Case) -> bool:
-        require_prepared(read_labelled(case)[0], allow=options.allow_unprepared)
+        require_prepared_case(case, read_labelled(case)[0], allow=options.allow_unprepared)
         return True
 
     if True in try_cases(is_usable, [case for case in found if case.name in conversion["skipped"]], title="Checking"):

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from nnunet_mmmsca.brats.editions import CHANNELS, REGIONS, Regions, Tissue
+from nnunet_mmmsca.brats.editions import BRATS_REGIONS, CHANNELS, REGIONS, Regions, Tissue
 from nnunet_mmmsca.brats.names import role_named
 from nnunet_mmmsca.brats.options import LabelMode
 from nnunet_mmmsca.errors import MMSCAError
@@ -14,19 +14,25 @@ from nnunet_mmmsca.utils.files import JsonObject, read_json
 PATIENTS_KEY = "mmsca_patients"  # In a dataset.json: the patient of each case that shares one.
 ABSENT_KEY = "mmsca_absent"  # In a dataset.json: the sequences that each incomplete case lacks.
 UNPREPARED_KEY = "mmsca_unprepared"  # In a dataset.json: the faults that --allow-unprepared accepted in each case.
-
+MAPPED_KEY = "mmsca_mapped"  # In a dataset.json: true if the organisers' table gave the patients of BraTS 2021.
 
 SOURCES_FILE = "sources.json"  # The edition, grade, patient and digest of each case.
 CONVERSION_FILE = "conversion.json"  # The settings, and the cases that were left out.
 
 
 _REGION_NAMES = {"WT": "whole tumor", "TC": "tumor core", "ET": "enhancing tumor"}
-_TISSUE_NAMES = {Tissue.OEDEMA: "edema", Tissue.NECROSIS: "necrosis", Tissue.ENHANCING: "enhancing tumor"}
+_TISSUE_NAMES = {
+    Tissue.OEDEMA: "edema",
+    Tissue.NECROSIS: "necrosis",
+    Tissue.ENHANCING: "enhancing tumor",
+    Tissue.CAVITY: "resection cavity",
+    Tissue.CYST: "cyst",
+}
 
-_CAVITY_PATTERN = r"cavity|^rc$"
+_CAVITY_PATTERN, _CYST_PATTERN = r"cavity|^rc$", r"^cyst|^cc$"
 _REGION_PATTERNS = {"WT": r"whole|^wt$", "TC": r"^(tumou?r)?core$|^tc$", "ET": r"^(gd)?enhanc|^et$"}
 _TISSUE_PATTERNS = {
-    Tissue.OEDEMA: r"edema|^ed$|^snfh$",
+    Tissue.OEDEMA: r"edema|^ed$|^snfh$|flairhyperint",
     Tissue.NECROSIS: r"necro|^nonenhanc|^(ncr|net|netc|ncrnet)$",
     Tissue.ENHANCING: _REGION_PATTERNS["ET"],
 }
@@ -40,16 +46,22 @@ def read_conversion(dataset: Path) -> JsonObject:
     return read_json(file) if file.exists() else {"settings": {}, "skipped": {}, "copies": {}}
 
 
-def declare_labels(mode: LabelMode, *, cavity: bool = False) -> JsonObject:
+def dataset_labels(regions: Regions) -> dict[int, int]:
+    """Return what each value stands for in a converted dataset with these regions. nnU-Net allows no gaps."""
+    return dict(enumerate(sorted({0}.union(*regions.values()))))
+
+
+def declare_labels(mode: LabelMode, regions: Regions = BRATS_REGIONS) -> JsonObject:
     """Return the label entries of a `dataset.json`. nnU-Net writes regions in this order, the smallest last."""
-    tissues = {name: int(tissue) for tissue, name in _TISSUE_NAMES.items()}
-    extra = {"resection cavity": int(Tissue.CAVITY)} if cavity else {}
+    if not regions.keys() >= REGIONS.keys():
+        return {"labels": {"background": 0} | {name: value for name, (value,) in regions.items()}}
+    value_of = {tissue: value for value, tissue in dataset_labels(regions).items()}
+    tissues = {name: value_of[tissue] for tissue, name in _TISSUE_NAMES.items() if tissue in value_of}
     if mode == "classes":
-        return {"labels": {"background": 0} | tissues | extra}
-    return {
-        "labels": {"background": 0} | {name: REGIONS[region] for region, name in _REGION_NAMES.items()} | extra,
-        "regions_class_order": tuple((tissues | extra).values()),
-    }
+        return {"labels": {"background": 0} | tissues}
+    nested = {name: tuple(value_of[tissue] for tissue in regions[region]) for region, name in _REGION_NAMES.items()}
+    extra = {name: value for name, value in tissues.items() if value > Tissue.ENHANCING}
+    return {"labels": {"background": 0} | nested | extra, "regions_class_order": tuple(tissues.values())}
 
 
 def declared_values(labels: JsonObject) -> Regions:
@@ -63,25 +75,36 @@ def declared_values(labels: JsonObject) -> Regions:
 
 
 def declared_regions(labels: JsonObject) -> Regions:
-    """Return the values of WT, TC, ET and any RC in a `dataset.json`'s `labels`. Other datasets keep their regions."""
+    """Return the values of WT, TC, ET and any RC or CC in a `dataset.json`. Other datasets keep their regions."""
     foreground = {
         name: values for name, values in declared_values(labels).items() if name not in ("background", "ignore")
     }
     cavity = {"RC": values} if (values := _values_named(_CAVITY_PATTERN, foreground)) else {}
     regions = {region: _values_named(pattern, foreground) for region, pattern in _REGION_PATTERNS.items()}
+    cyst = _values_named(_CYST_PATTERN, foreground)
     if all(regions.values()):
-        return regions | cavity
+        return regions | cavity | ({"CC": cyst} if cyst and set(cyst) < set(regions["TC"]) else {})
     tissues = {int(tissue): _values_named(pattern, foreground) for tissue, pattern in _TISSUE_PATTERNS.items()}
     if all(tissues.values()):
-        return {
-            region: tuple(sorted({value for part in parts for value in tissues[part]}))
-            for region, parts in REGIONS.items()
-        } | cavity
+        tissues[Tissue.CYST] = cyst = tuple(set(cyst).difference(*tissues.values()))
+        return (
+            {
+                region: tuple(sorted({value for part in parts for value in tissues[part]}))
+                for region, parts in REGIONS.items()
+            }
+            | cavity
+            | ({"CC": cyst} if cyst else {})
+        )
     return foreground
 
 
 def tissue_named(name: str) -> Tissue | None:
-    patterns = {Tissue.BACKGROUND: "^background$", **_TISSUE_PATTERNS, Tissue.CAVITY: _CAVITY_PATTERN}
+    patterns = {
+        Tissue.BACKGROUND: "^background$",
+        **_TISSUE_PATTERNS,
+        Tissue.CAVITY: _CAVITY_PATTERN,
+        Tissue.CYST: _CYST_PATTERN,
+    }
     return next((tissue for tissue, pattern in patterns.items() if _is_named(pattern, name)), None)
 
 
@@ -139,6 +162,6 @@ def _read_description(file: Path, modified: int) -> tuple[tuple[str, ...], dict[
         raise MMSCAError(f"{file} does not list its channels as nnU-Net does, by number.") from error
 
 
-def case_files(dataset: Path, name: str, part: str = "Tr") -> list[Path]:
-    images = [dataset / f"images{part}" / f"{name}_{channel:04d}.nii.gz" for channel in range(len(CHANNELS))]
+def case_files(dataset: Path, name: str, part: str = "Tr", *, channels: int = len(CHANNELS)) -> list[Path]:
+    images = [dataset / f"images{part}" / f"{name}_{channel:04d}.nii.gz" for channel in range(channels)]
     return [*images, dataset / f"labels{part}" / f"{name}.nii.gz"]

@@ -4,36 +4,43 @@ The evidence is a flag, the header of a mask from `mmsca predict`, the mask's na
 """
 
 import functools
+import itertools
+import operator
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_mmmsca.brats.dataset_json import dataset_folder, nearest_dataset
 from nnunet_mmmsca.brats.editions import (
     CHANNELS,
     DECATHLON,
-    EDITIONS,
     GLIOMA,
-    POST_TREATMENT,
+    LABELS_UNTIL_2021,
+    OWN_LABELS,
     Edition,
-    LesionRule,
+    choose_editions,
     edition_named,
     edition_of,
+    editions_named,
+    editions_of,
     official_name,
+    require_editions,
 )
 from nnunet_mmmsca.brats.layouts import CaseFiles, extends_a_case, merge_cases
 from nnunet_mmmsca.brats.mask_header import MaskHeader, read_mask_header, voxel_checksum
-from nnunet_mmmsca.brats.names import BARE_MASK, MASK, classify_file, image_stem
+from nnunet_mmmsca.brats.names import BARE_MASK, MASK, classify_file, image_stem, is_editions_mask
 from nnunet_mmmsca.brats.schemes import LabelScheme, parse_scheme, read_scheme
 from nnunet_mmmsca.brats.sources import Source
+from nnunet_mmmsca.brats.tables import find_dseg_table, read_dseg_table
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.utils.files import read_json
 
 SAMPLED_MASKS = 8
+_DOWNLOAD = re.compile(r"brats(?:-[a-z]+)?[-_ ]?(?:20)?(2\d)(?!\d)", re.IGNORECASE)
 _REFERENCE_FOLDERS = ("labelsTr", "labelsTs", "gt_segmentations")
-_UNTIL_2021 = EDITIONS[0].labels
 
 
 class LabelConflictError(MMSCAError):
@@ -45,9 +52,11 @@ class LabelResolver:
 
     Args:
         given: The scheme that a flag states.
+        edition: The year, task or edition that a flag states.
         flag: What to call that flag in a message.
         predicted: Whether the masks are known to be a model's.
-        any_name: Whether a label 4 implies BraTS's labels even if the cases do not have BraTS names.
+        any_name: Whether the masks are only scored. A label 4 then implies BraTS's labels under any name, and
+            `edition` may be that of another kind of tumour.
     """
 
     def __init__(
@@ -55,37 +64,78 @@ class LabelResolver:
         groups: Sequence[CaseFiles],
         *,
         given: LabelScheme | None = None,
+        edition: str | None = None,
         flag: str = "a flag",
         predicted: bool = False,
         any_name: bool = False,
     ) -> None:
-        self._groups, self.given, self._flag = [group for group in groups if group.masks], given, flag
-        self._predicted, self._any_name = predicted, any_name
-        self._declared = functools.cache(self._read_declared)
+        self._groups, self._given, self._flag = [group for group in groups if group.masks], given, flag
+        self._edition, self._predicted, self._any_name = edition, predicted, any_name
+        self._declared, self._uses_label_4 = functools.cache(self._read_declared), functools.cache(self._find_label_4)
         self._evidence: dict[Path, tuple[MaskHeader | None, dict[str, LabelScheme]]] = {}
 
-    def edition(self, group: CaseFiles) -> Edition | None:
-        named = edition_of(group.name)
-        return POST_TREATMENT if named is GLIOMA and self._is_post_treatment else named
+    def editions(self, group: CaseFiles) -> tuple[Edition, ...]:
+        """Return the editions that the case can belong to, oldest first. Several years may share their names."""
+        flagged = self._flagged(group)
+        # For scoring, a flag such as 2021 states only the labels, and leaves the rule to the names.
+        if flagged and not (self._any_name and flagged[0].tumour == "glioma" and self._is_foreign(flagged, group)):
+            return self._narrowed(flagged, group)
+        return self._narrowed(editions_of(group.name), group)
+
+    def given(self, group: CaseFiles) -> LabelScheme | None:
+        """Return the scheme that the flags state for this case."""
+        return self._given or _common_scheme(self._narrowed(self._flagged(group), group))
+
+    def _flagged(self, group: CaseFiles) -> tuple[Edition, ...]:
+        if not self._edition:
+            return ()
+        named, wanted = editions_of(group.name), require_editions(self._edition)
+        if self._any_name and self._is_foreign(wanted, group):
+            return wanted[:1]
+        return choose_editions(self._edition, named, case=group.name)
+
+    @staticmethod
+    def _is_foreign(editions: Sequence[Edition], group: CaseFiles) -> bool:
+        return bool(named := editions_of(group.name)) and not any(edition in named for edition in editions)
+
+    def _narrowed(self, editions: tuple[Edition, ...], group: CaseFiles) -> tuple[Edition, ...]:
+        """Narrow down editions that share their names: by the download's folder, by declared labels, and by label 4."""
+        if len(editions) < 2:
+            return editions
+        editions = _named_by_folder(editions, group.folder) or editions
+        declared = self._given or (self._described(group)[1] if group.masks else None)
+        if declared:
+            fitting = (e for e in editions if LabelScheme.of_edition(e).labels.items() >= declared.labels.items())
+            editions = tuple(fitting) or tuple(e for e in editions if e.regions == declared.regions) or editions
+        with_4 = tuple(edition for edition in editions if 4 in edition.labels)
+        return with_4 if with_4 and 4 not in editions[0].labels and self._uses_label_4(editions[0].name) else editions
 
     def scheme(self, group: CaseFiles) -> LabelScheme | None:
         """Return the case's scheme, or None without evidence. A flag settles a conflict, but cannot overrule all."""
         mask, (written, evidence) = group.masks[0], self._gather(group)
+        given = self.given(group)
         if written:
-            header, others = LabelScheme.of_edition(written.edition), (*evidence.values(), self.given)
+            header, others = LabelScheme.of_edition(written.edition), (*evidence.values(), given)
             if any(other and other.contradicts(header) for other in others) and _is_unedited(mask, written):
                 evidence = {"its header": header}  # The checksum proves it, wherever the mask has been put.
-            elif not self.given:  # An edited mask may have been renumbered.
+            elif not given:  # An edited mask may have been renumbered.
                 evidence = {"its header, though it was edited since": header} | evidence
-        if self.given:
-            if evidence and all(self.given.contradicts(scheme, erasing=True) for scheme in evidence.values()):
+        if given:
+            if evidence and all(given.contradicts(scheme, erasing=True) for scheme in evidence.values()):
                 raise self._conflict(
                     mask,
-                    {self._flag: self.given} | evidence,
+                    {self._flag: given} | evidence,
                     "Leave the flag out, or give auto for such a source. If the flag is right, name the masks "
                     "masks/CASE.nii.gz, away from any dataset.json.",
                 )
-            return self.given
+            return given
+        if not evidence and MASK in group.files and not _common_scheme(editions := self.editions(group)) and editions:
+            meanings = {f"--edition {edition.name}": LabelScheme.of_edition(edition) for edition in editions[:2]}
+            claims = "; ".join(f"{scheme.describe()} with {flag}" for flag, scheme in meanings.items())
+            raise LabelConflictError(
+                f"Several years name their cases like {group.name}, and its masks do not tell which this is: "
+                f"{claims}. Say which with {self._flag}."
+            )
         if not evidence:
             return self._by_label_4
         first, *rest = evidence.values()
@@ -96,31 +146,42 @@ class LabelResolver:
     def _gather(self, group: CaseFiles) -> tuple[MaskHeader | None, dict[str, LabelScheme]]:
         """Return the header that `mmsca predict` wrote, if any, and the other evidence by its name in messages."""
         if (mask := group.masks[0]) not in self._evidence:
-            evidence, edition = {}, self.edition(group)
-            if (folder := dataset_folder(mask.parent, case=group.name)) and (
-                declared := self._declared(folder / "dataset.json", mask.parent.name in _REFERENCE_FOLDERS)
-            ):
-                evidence[str(folder / "dataset.json")] = declared
-            if edition is DECATHLON and not evidence and mask.parent.name == "labelsTr":
+            (file, declared), editions = self._described(group), self._narrowed(editions_of(group.name), group)
+            evidence, named = {str(file): declared} if declared else {}, _common_scheme(editions)
+            if DECATHLON in editions and not evidence and mask.parent.name == "labelsTr":
                 evidence["its name"] = LabelScheme.of_edition(DECATHLON)
-            elif edition and edition.suffixes and MASK in group.files:  # CASE.nii.gz may have been renumbered.
-                evidence["its name"] = LabelScheme.of_edition(edition)
+            elif named and editions[0].suffixes and MASK in group.files and is_editions_mask(mask, editions[0]):
+                evidence["its name"] = named  # A mask that is called just CASE.nii.gz may have been renumbered.
                 # A dataset.json further up cannot decide the scheme, but it can contradict the name.
-                if not folder and (further := nearest_dataset(mask.parent)):
+                if not file and (further := nearest_dataset(mask.parent)):
                     declared = self._declared(further / "dataset.json", False)
                     if declared and declared.is_brats and declared.contradicts(evidence["its name"]):
                         evidence[str(further / "dataset.json")] = declared
-            self._evidence[mask] = read_mask_header(mask), evidence
+            header = read_mask_header(mask)
+            self._evidence[mask] = None if header and header.edition is OWN_LABELS else header, evidence
         return self._evidence[mask]
+
+    def _described(self, group: CaseFiles) -> tuple[Path | None, LabelScheme | None]:
+        """Return the file that describes the case's mask, a BIDS table or a `dataset.json`, and its scheme."""
+        mask = group.masks[0]
+        if table := find_dseg_table(mask):
+            return table, self._declared(table, True)
+        if folder := dataset_folder(mask.parent, case=group.name):
+            return (file := folder / "dataset.json"), self._declared(file, mask.parent.name in _REFERENCE_FOLDERS)
+        return None, None
 
     def _read_declared(self, file: Path, of_references: bool) -> LabelScheme | None:
         """Return the scheme in a `dataset.json`, or None for another tool's. One beside plans is of predictions."""
-        if not isinstance(content := read_json(file), dict) or "labels" not in content:
+        if file.suffix == ".tsv":
+            scheme = LabelScheme.of_names(file.name, read_dseg_table(file))
+        elif isinstance(content := read_json(file), dict) and "labels" in content:
+            predicted = not of_references and (self._predicted or file.with_name("plans.json").exists())
+            scheme = read_scheme(file, predicted=predicted)
+        else:
             return None
-        predicted = not of_references and (self._predicted or file.with_name("plans.json").exists())
-        scheme = read_scheme(file, predicted=predicted)
         # Labels such as "class 1" name no tissue, and so cannot contradict a flag that does.
-        return None if self.given and self.given.is_brats and not scheme.is_brats else scheme
+        names_tissues = self._given.is_brats if self._given else self._edition
+        return None if names_tissues and not scheme.is_brats else scheme
 
     @staticmethod
     def _conflict(mask: Path, evidence: dict[str, LabelScheme], remedy: str) -> LabelConflictError:
@@ -135,20 +196,40 @@ class LabelResolver:
         """
         unknown = [group for group in self._groups if self._gather(group) == (None, {})]
         for group in unknown:
-            early = (edition := edition_of(group.name)) and edition.labels == _UNTIL_2021
+            early = (edition := edition_of(group.name)) and edition.labels == LABELS_UNTIL_2021
             if not (early or self._any_name) or group.name.lower().startswith("brats-"):
                 return None
         values = next((each for each in _values_in(unknown) if max(each, default=0) >= 3), set())
         name = "BraTS 2017–2021, which the first mask with enhancing tumour suggests,"
-        return replace(LabelScheme.of_edition(EDITIONS[0]), name=name) if {4} <= values <= {1, 2, 4} else None
+        return LabelScheme.of_tissues(name, LABELS_UNTIL_2021) if {4} <= values <= {1, 2, 4} else None
 
-    @functools.cached_property
-    def _is_post_treatment(self) -> bool:
-        """Whether cases that are named as in 2023 are 2024's: most masks use 4, and not in place of 3."""
-        groups = [group for group in self._groups if edition_of(group.name) is GLIOMA and MASK in group.files]
+    def _find_label_4(self, edition: str) -> bool:
+        """Return whether the masks that are named like this edition's use 4, and not in place of 3.
+
+        Most post-treatment gliomas have it, so there one mask is not enough. In the other tasks only a few do.
+        """
+        named = edition_named(edition)
+        groups = [group for group in self._groups if edition_of(group.name) is named and MASK in group.files]
+        if named is not GLIOMA:
+            return any(values >= {3, 4} for values in itertools.accumulate(_values_in(groups), operator.or_))
         sample = groups[:: max(1, len(groups) // SAMPLED_MASKS)]
         with_4 = [values for values in _values_in(sample if len(sample) > 1 else []) if 4 in values]
         return any(3 in values for values in with_4) and len(with_4) > len(sample) / 2
+
+
+def _named_by_folder(editions: Sequence[Edition], folder: Path) -> tuple[Edition, ...]:
+    """Return the editions whose year and task are in the name of a download's folder, such as BraTS2025-MET-Train."""
+    for name in (each.name for each in (folder, *folder.parents[:3])):
+        if match := _DOWNLOAD.search(name):
+            task = editions[0].task.partition("-")[0]
+            return tuple(e for e in editions if e.year.endswith(match[1]) and task.casefold() in name.casefold())
+    return ()
+
+
+def _common_scheme(editions: Sequence[Edition]) -> LabelScheme | None:
+    """Return the oldest edition's scheme, or None if another gives one of its values a different meaning."""
+    schemes = [LabelScheme.of_edition(edition) for edition in editions]
+    return schemes[0] if schemes and not any(schemes[0].contradicts(other) for other in schemes) else None
 
 
 def _is_unedited(mask: Path, written: MaskHeader) -> bool:
@@ -165,7 +246,7 @@ def _values_in(groups: Iterable[CaseFiles]) -> Iterable[set[float]]:
 class Mask:
     path: Path
     scheme: LabelScheme
-    edition: Edition | None = None  # Set if it is known to differ from what the case's name suggests.
+    edition: Edition | None = None  # If unset, the case's name decides.
 
     def beside(self, suffix: str) -> Path:
         """Return the path of a file with the mask's name and another suffix."""
@@ -177,17 +258,16 @@ def find_masks(source: Source, *, labels: str | None = None, flag: str, predicte
     groups = _with_masks(source, predicted=predicted)
     if not groups:
         raise MMSCAError(f"{source.given} holds no mask named like CASE.nii.gz or CASE_seg.nii.gz.")
-    paths, edition = _one_mask_per_case(groups), edition_named(labels) if labels else None
-    given = parse_scheme(labels, predicted=predicted) if labels else None
-    resolver, masks = LabelResolver(groups, given=given, flag=flag, predicted=predicted, any_name=True), {}
+    paths, masks, edition = _one_mask_per_case(groups), {}, labels if editions_named(labels or "") else None
+    given = parse_scheme(labels, predicted=predicted) if labels and not edition else None
+    resolver = LabelResolver(groups, given=given, edition=edition, flag=flag, predicted=predicted, any_name=True)
     for group in groups:
         if (scheme := resolver.scheme(group)) is None:
             raise MMSCAError(
                 f"Cannot tell what the labels in {paths[group.name].parent} mean: there is no dataset.json, and BraTS "
                 f"(1 necrosis, 2 oedema) and nnU-Net use 1 and 2 the other way round. Say which with {flag}."
             )
-        lesion_edition = edition if edition and edition.lesions != LesionRule() else None
-        masks[group.name] = Mask(paths[group.name], scheme, lesion_edition)
+        masks[group.name] = Mask(paths[group.name], scheme, next(iter(resolver.editions(group)), None))
     return dict(sorted(masks.items()))
 
 

@@ -28,7 +28,9 @@ from nnunet_mmmsca.brats.names import (
 )
 from nnunet_mmmsca.errors import MMSCAError
 
-_CASE_FOLDER = re.compile(r"BraTS(1[789]_\w+_\d+|20_[a-z]+_\d{3}|2021_\d{5}|-[a-z]+-\d{5}-\d{3})", re.IGNORECASE)
+_CASE_FOLDER = re.compile(
+    r"BraTS(1[789]_\w+_\d+|20_[a-z]+_\d{3}|2021_\d{5}|-[a-z]+-\d{5}-\d{3}|-GoAT-\d{5}|-MEN-RT-\d{4}-\d)", re.IGNORECASE
+)
 
 
 @dataclass
@@ -41,6 +43,8 @@ class CaseFiles:
     patient: str | None = None
     patient_above: str | None = None  # In a table: the last patient named at or above this row.
     problem: str | None = None  # Why a folder that looks like a case gives no file.
+    fold: int | None = None  # In a datalist: the fold that validates it, or -1 if every fold trains on it.
+    held_out: bool = False  # Whether a datalist keeps it for testing.
 
     def add(self, role: str, path: Path) -> None:
         paths = self.files.setdefault(role, [])
@@ -61,7 +65,8 @@ class CaseFiles:
 
     @property
     def is_complete(self) -> bool:
-        return STACK in self.files or self.files.keys() >= set(CHANNELS) or self.files.keys() >= set("0123")
+        channels = edition.channels if (edition := edition_of(self.name)) else CHANNELS
+        return STACK in self.files or self.files.keys() >= set(channels) or self.files.keys() >= set("0123")
 
     def single_file(self, role: str) -> Path:
         """Return the one file for a role. A complete copy of the case in another folder is allowed, if identical."""
@@ -141,10 +146,12 @@ def unused_scans(files: Iterable[Path], groups: Sequence[CaseFiles]) -> list[Pat
     case_folders = {
         folder for g in groups if (folder := without_wrappers(g.folder)).name.casefold() in g.name.casefold()
     }
+    with_derivatives = {g.folder for g in groups if (edition := edition_of(g.name)) and edition.paths}
     unused = [
         path
         for path in files
         if path not in used and (image_stem(path.name) or is_unsupported_image(path.name))
+        if with_derivatives.isdisjoint(path.parents)
         if without_wrappers(path.parent) not in case_folders and not read_mask_header(path)
         if cases.isdisjoint(_prefixes(path.name)) or is_unsupported_image(path.name)
     ]
@@ -186,20 +193,38 @@ def _prefixes(name: str) -> set[str]:
 
 
 def _with_bids_joined(named: list[NamedFile]) -> list[NamedFile]:
-    """Apply `as_bids`, unless a name has all four sequences. A plain `sub-01_T1w` is preferred to its derivatives."""
+    """Apply `as_bids`, unless a name has all four sequences.
+
+    A folder in `derivatives` that has all four replaces the raw scans. Otherwise a plain `sub-01_T1w` is preferred.
+    """
     roles = defaultdict(set)
     for each in named:
         roles[each.case].add(each.role)
     joined = [each if roles[each.case] >= set(CHANNELS) else as_bids(each) for each in named]
-    return [new for old, new in zip(named, joined, strict=True) if new == old or new.role not in roles[new.case]]
+    derived: dict[tuple[str, Path], set[str]] = defaultdict(set)
+    for each in joined:
+        if each.case.startswith("sub-") and "derivatives" in each.path.parts:
+            derived[each.case, each.folder].add(each.role)
+    prepared = {key for key, found in derived.items() if found >= set(CHANNELS)}
+    replaced = {case for case, _ in prepared}
+    return [
+        new
+        for old, new in zip(named, joined, strict=True)
+        if (
+            (new.case, new.folder) in prepared
+            if new.case in replaced and new.role in CHANNELS
+            else new == old or new.role not in roles[new.case]
+        )
+    ]
 
 
 def _without_copies(named: list[NamedFile]) -> list[NamedFile]:
     """Drop copies, preferring NIfTI to other formats, and a file in the case's folder to those in its subfolders."""
     ranks = [
-        (".nii" not in each.path.name.lower(), len(each.path.parts) if each.named_by_folder else 0) for each in named
+        (each.rank, ".nii" not in each.path.name.lower(), len(each.path.parts) if each.named_by_folder else 0)
+        for each in named
     ]
-    best: dict[tuple[Path, str, str], tuple[bool, int]] = {}
+    best: dict[tuple[Path, str, str], tuple[int, bool, int]] = {}
     for each, rank in zip(named, ranks, strict=True):
         key = each.folder, each.case, each.role
         best[key] = min(rank, best.get(key, rank))
@@ -257,8 +282,8 @@ def merge_cases(groups: Iterable[CaseFiles]) -> dict[str, CaseFiles]:
 
 
 def extends_a_case(name: str, cases: Container[str]) -> bool:
-    """Return whether `name` is a case's plus a suffix, like `BraTS2021_00000_pred`. `cases` are casefolded."""
-    return any(stem in cases for stem in _prefixes(name) if edition_of(stem))
+    """Return whether `name` is one of the casefolded `cases` plus a suffix other than a visit, such as `_pred`."""
+    return any(stem in cases and stem != patient_of(name).casefold() for stem in _prefixes(name) if edition_of(stem))
 
 
 def _adopt_odd_masks(named: list[NamedFile]) -> Iterator[NamedFile]:

@@ -9,7 +9,7 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Header
 
 from nnunet_mmmsca.brats.checks import MISALIGNED, SKULL
-from nnunet_mmmsca.brats.editions import Edition, edition_named
+from nnunet_mmmsca.brats.editions import OWN_LABELS, Edition, edition_named
 from nnunet_mmmsca.brats.volumes import open_nifti
 from nnunet_mmmsca.errors import MMSCAError
 
@@ -44,13 +44,17 @@ def voxel_checksum(voxels: np.ndarray) -> str:
     return f"{zlib.crc32(values.tobytes(order='F')):08x}"
 
 
+def written_edition(name: str) -> Edition | None:
+    return OWN_LABELS if name == OWN_LABELS.name else edition_named(name)
+
+
 def read_mask_header(path: Path) -> MaskHeader | None:
     try:
         with open_nifti(path, header_only=True) as image:
             text, note, causes = (image.header[key].item().decode("latin-1") for key in _FIELDS)
     except MMSCAError:
         return None
-    if not (match := _TEXT.fullmatch(text)) or not (edition := edition_named(match[1])):
+    if not (match := _TEXT.fullmatch(text)) or not (edition := written_edition(match[1])):
         return None
     absent = note.removeprefix(_ABSENT).split(",") if note.startswith(_ABSENT) else ()
     unprepared = tuple(cause for cause in causes.split(",") if cause in (SKULL, MISALIGNED))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nnunet_mmmsca.brats.editions import DECATHLON, edition_of
+from nnunet_mmmsca.brats.editions import DECATHLON, EDITIONS, MASK_SUFFIX, Edition, edition_of
 
 # A file's role is one of CHANNELS, the digit of an nnU-Net channel, or one of these.
 MASK = "seg"
@@ -14,10 +14,10 @@ KAGGLE_MASK = "Segm"  # Kaggle's copy of BraTS 2020 calls the mask of case 355 W
 
 _SPELLINGS = {
     "T1": r"t1[nw]?",
-    "T1ce": r"t1w?[-_ ]?(?:ce|c|gd)",
+    "T1ce": r"t1w?[-_ ]?(?:ce|c|gd)|ct1",
     "T2": r"t2w?",
     "Flair": r"(?:t2[-_ ]?)?flair|t2f",
-    MASK: r"seg|segmentation",
+    MASK: r"d?seg|segmentation",
 }
 _IMAGE = re.compile(r"([^.].*?)(?:\.nii(?:\.gz)?|(?:\.seg)?\.nrrd|\.mha)", re.IGNORECASE)
 _UNSUPPORTED_IMAGE = re.compile(r"[^.].*\.(dcm|ima|mhd|nhdr|img|mgz|mgh|mnc|par)|DICOMDIR", re.IGNORECASE)
@@ -38,15 +38,23 @@ _DATE = r"(?:19|20)\d\d[-_.]?(?:0[1-9]|1[0-2])[-_.]?(?:0[1-9]|[12]\d|3[01])"
 _PATIENTS = [  # The first group is the patient.
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
+        *dict.fromkeys(rf"({edition.prefix}.*?){edition.visit}" for edition in EDITIONS if edition.visit),
         r"(BraTS-[A-Z]+-\d{5})-\d{3}",
-        r"(UPENN-GBM-\d{5})_\d\d",
-        r"(TCGA-\w\w-\w{4})(?:_.*)?",
         r"(sub-[a-z0-9]+)(?:_[a-z]+-.*)?",
         rf"(.*?\d.*?)(?:[-_ ](?:{_VISIT}|{_DATE}))+(?:[-_ ][a-z]+)*",
         rf"(.+?)(?:[-_ ](?:{_VISIT}))+",
         rf"(?:{_VISIT}|pre|post)[-_ ](.*\d.*)",
     )
 ]
+
+_OWN_MASKS = [  # Each edition's masks other than CASE_seg. The first group is the case.
+    (re.compile(rf"({edition.prefix}{edition.rest})[-_]{suffix}", re.IGNORECASE), rank)
+    for edition in EDITIONS
+    for rank, suffix in enumerate(edition.masks)
+    if suffix != MASK_SUFFIX and not edition.paths
+]
+_OWN_PATHS = {path.casefold(): role for edition in EDITIONS for path, role in edition.paths.items()}
+_OTHER_MASK = re.compile(r".+_(brain(_parenchyma)?_segmentation|automated_approx_segm)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,7 @@ class NamedFile:
     path: Path
     folder: Path  # The folder that holds its case.
     named_by_folder: bool = False  # Whether the case is named after that folder, because the file names no case.
+    rank: int = 0  # Of several files for one role, the lowest is used.
 
 
 def image_stem(name: str) -> str | None:
@@ -110,6 +119,10 @@ def classify_file(path: Path, source: Path) -> NamedFile | None:
         stem, folder = outer, folder.parent
     if folder.name in ("labelsTr", "labelsTs"):
         return NamedFile(stem, BARE_MASK, path, folder)
+    if own := _named_by_edition(stem, path, folder):
+        return own
+    if _OTHER_MASK.fullmatch(stem):
+        return None
     if role := role_named(stem):
         return named_after_folder(role, path, folder)
     if match := _SUFFIXED.fullmatch(stem):
@@ -127,6 +140,23 @@ def classify_file(path: Path, source: Path) -> NamedFile | None:
     if edition_of(stem) is DECATHLON and (folder == source or folder.name in ("imagesTr", "imagesTs")):
         return NamedFile(stem, STACK, path, folder)
     return None
+
+
+def _named_by_edition(stem: str, path: Path, folder: Path) -> NamedFile | None:
+    """Classify a file that only one collection or task names in this way."""
+    for pattern, rank in _OWN_MASKS:
+        if match := pattern.fullmatch(stem):
+            return NamedFile(match[1], MASK, path, folder, rank=rank)
+    for own, role in _OWN_PATHS.items():
+        if (folder / stem).as_posix().casefold().endswith(f"/{own}"):  # Preferred to the raw scans in that folder.
+            return replace(named_after_folder(role, path, folder.parents[own.count("/") - 1]), rank=-1)
+    return None
+
+
+def is_editions_mask(path: Path, edition: Edition) -> bool:
+    """Return whether a mask is named as this edition names its own. BraTS's may have any usual suffix."""
+    stems = [(image_stem(each.name) or "").casefold() for each in (path, path.parent)]
+    return MASK_SUFFIX in edition.masks or any(s.endswith(tuple(map(str.casefold, edition.masks))) for s in stems)
 
 
 def as_bids(named: NamedFile) -> NamedFile:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -13,26 +14,30 @@ import numpy as np
 
 from nnunet_mmmsca.brats.cases import Case, find_scans
 from nnunet_mmmsca.brats.dataset_json import PATIENTS_KEY, SOURCES_FILE
-from nnunet_mmmsca.brats.editions import CHANNELS, EDITIONS, edition_of
+from nnunet_mmmsca.brats.editions import CHANNELS, EDITIONS, GLIOMA, edition_of, editions_named
 from nnunet_mmmsca.brats.names import patient_named, patient_of, role_named, without_date, without_wrappers
 from nnunet_mmmsca.brats.options import SimilarNames
 from nnunet_mmmsca.brats.scans import read_scan, volume_digest
 from nnunet_mmmsca.brats.sources import Source, read_source
 from nnunet_mmmsca.brats.splits import Patients, Split, connected_groups, describe_leaks, split_by_share
-from nnunet_mmmsca.brats.tables import MAX_VISITS, Aliases, patient_key, read_name_mapping
+from nnunet_mmmsca.brats.tables import MAX_VISITS, Aliases, patient_key, read_mapping_workbook, read_name_mapping
 from nnunet_mmmsca.brats.volumes import RAS, Scan
 from nnunet_mmmsca.errors import MMSCAError, format_names, raise_if_any
 from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete
 from nnunet_mmmsca.utils.parallel import map_cases
 
+log = logging.getLogger(__name__)
+
+HIDDEN_VISITS = (*editions_named("2021"), *editions_named("FeTS2022"))
+MAPPING_ADVICE = (
+    "BraTS 2021 names a patient's repeat visits like different patients, so these folds are not by patient. Put the "
+    "organisers' BraTS2023_2017_GLI_Mapping.xlsx beside the download, and convert it again."
+)
 MAX_SIMILAR_NAMES = 4  # More cases with one prefix, such as HGG_001 to HGG_210, are a cohort.
 
 
 BLOCKS = 16  # Along each axis of the brain's bounding box.
 SAME_SCAN_CORRELATION = 0.9  # Between two asymmetry maps.
-_ERAS = dict.fromkeys(("2017", "2018", "2019", "2020", "Decathlon"), "early") | dict.fromkeys(
-    ("2021", "2023-GLI"), "late"
-)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class PatientIndex:
         traits: dict[str, list[Hashable]] = {}
         for key, case in cases.items():
             traits[key] = [_by_name(name) for name in _names(case, aliases)]
+            traits[key] += [_by_name(row.patient)] if (row := aliases.get(case.name)) and row.patient else []
             traits[key] += [("given", patient_key(case.patient))] if case.patient else []
             traits[key] += fingerprints[key].digests if key in fingerprints else ()
         links: list[Sequence[str]] = [
@@ -98,7 +104,8 @@ def find_leaks(splits: list[Split], recorded: Mapping[str, str | None]) -> list[
 
 
 def _by_name(case: str) -> Hashable:
-    return "name", patient_of(case).casefold()
+    patient = patient_of(case).casefold()
+    return "name", patient_key(patient) if edition_of(case) else patient  # UCSF-PDGM-57 is UCSF-PDGM-0057.
 
 
 def _linked(traits: Mapping[str, list[Hashable]], links: Sequence[Sequence[str]]) -> dict[str, list[Hashable]]:
@@ -160,10 +167,25 @@ def _is_id(word: str) -> bool:
 
 
 def find_aliases(sources: Sequence[Source]) -> dict[str, Aliases]:
-    """Return the aliases of each case, from every `name_mapping.csv` within the sources."""
-    files = [file for source in sources for file in source.files if file.name.lower() == "name_mapping.csv"]
-    rows = sorted((row for file in files for row in read_name_mapping(file)), key=lambda row: len(row.names))
-    return {name: row for row in rows for name in row.names}  # A later year's row lists the earlier names too.
+    """Return the aliases of each case, from any `name_mapping.csv` in the sources and the organisers' workbook."""
+    tables = [file for source in sources for file in source.files if file.name.lower() == "name_mapping.csv"]
+    rows = [row for file in tables for row in read_name_mapping(file)]
+    for file in dict.fromkeys(file for source in sources for file in source.mappings):
+        log.info("Taking the patients of BraTS's gliomas from %s.", file.name)
+        rows += read_mapping_workbook(file)
+    aliases: dict[str, Aliases] = {}
+    for group in connected_groups({str(number): row.names for number, row in enumerate(rows)}):
+        same = [rows[int(number)] for number in group]
+        names = tuple(dict.fromkeys(name for row in same for name in row.names))
+        grade, patient = (next(filter(None, (getattr(row, key) for row in same)), None) for key in ("grade", "patient"))
+        aliases |= dict.fromkeys(names, Aliases(names, grade, patient))
+    return aliases
+
+
+def lacks_patient(case: str, aliases: Mapping[str, Aliases]) -> bool:
+    """Return whether a case is of BraTS 2021, whose names hide repeat visits, and the workbook has not mapped it."""
+    names = aliases[case].names if case in aliases else ()
+    return edition_of(case) in HIDDEN_VISITS and not any(edition_of(name) is GLIOMA for name in names)
 
 
 def fingerprint_scan(scan: Scan, *, with_asymmetry: bool) -> ScanFingerprint:
@@ -179,8 +201,7 @@ def find_copies(
 ) -> dict[str, str]:
     """Map each duplicate to the case kept: any `needed`, or else the latest edition's, whose labels may be revised."""
     of_scan = {name: [fingerprints[name].digests, *_names(case, aliases)] for name, case in cases.items()}
-    # The Decathlon is last in the table, and older than most.
-    years = {name: EDITIONS[:-1].index(c.edition) if c.edition in EDITIONS[:-1] else -1 for name, c in cases.items()}
+    years = {name: EDITIONS.index(case.edition) if case.edition else -1 for name, case in cases.items()}
     copies: dict[str, str] = {}
     for names in connected_groups(of_scan):
         used = max(names, key=lambda name: (name in needed, years[name]))
@@ -192,12 +213,13 @@ def _names(case: Case, aliases: Mapping[str, Aliases]) -> tuple[str, ...]:
     return aliases[case.name].names if case.name in aliases else (case.name,)
 
 
-def era_of(case: Case) -> str | None:
-    return _ERAS.get(case.edition.name) if case.edition else None
+def _origin(key: str, case: Case) -> Hashable:
+    """Return what cases share if they were preprocessed alike: their side, as in `test/CASE`, source and edition."""
+    return key.rpartition("/")[0], case.source, case.edition and case.edition.name
 
 
-def spans_eras(cases: Iterable[Case]) -> bool:
-    return {era_of(case) for case in cases} >= {"early", "late"}
+def has_several_origins(cases: Mapping[str, Case]) -> bool:
+    return len({_origin(key, case) for key, case in cases.items()}) > 1
 
 
 def asymmetry_map(scan: Scan) -> np.ndarray:
@@ -224,21 +246,21 @@ def asymmetry_map(scan: Scan) -> np.ndarray:
 
 
 def match_by_asymmetry(cases: Mapping[str, Case], maps: Mapping[str, np.ndarray | None]) -> list[tuple[str, str]]:
-    """Pair each early-era case with the most similar late-era one, if similar enough. A mirror image also matches."""
-    early, late = (
-        [key for key, each in maps.items() if each is not None and era_of(cases[key]) == era]
-        for era in ("early", "late")
-    )
-    if not early or not late:
-        return []
-    first, second = (np.array([maps[key] for key in keys], np.float32) for keys in (early, late))
-    shared = np.inner(*(each.any(axis=2).astype(np.float32) for each in (first, second)))
-    correlation = np.abs(np.tensordot(first, second, ([1, 2], [1, 2]))) / shared.clip(min=1)
-    return [
-        (key, late[row.argmax()])
-        for key, row in zip(early, correlation, strict=True)
-        if row.max() >= SAME_SCAN_CORRELATION
-    ]
+    """Pair each case with the most similar one of each other origin, if similar enough. A mirror image also matches."""
+    by_origin = defaultdict(list)
+    for key in (key for key, each in maps.items() if each is not None):
+        by_origin[_origin(key, cases[key])].append(key)
+    stacks = [(keys, np.array([maps[key] for key in keys], np.float32)) for keys in by_origin.values()]
+    pairs = []
+    for (keys, first), (other_keys, second) in itertools.combinations(stacks, 2):
+        shared = np.inner(*(each.any(axis=2).astype(np.float32) for each in (first, second)))
+        correlation = np.abs(np.tensordot(first, second, ([1, 2], [1, 2]))) / shared.clip(min=1)
+        pairs += [
+            (key, other_keys[row.argmax()])
+            for key, row in zip(keys, correlation, strict=True)
+            if row.max() >= SAME_SCAN_CORRELATION
+        ]
+    return pairs
 
 
 @dataclass(frozen=True)
@@ -255,10 +277,14 @@ def match_patients(
     in_raw = find_scans(folders, channels=channels, numbering=channels, allow_missing=True)
     raise_if_any(list(in_raw.problems.values()))
     recorded = read_json_if_complete(dataset / SOURCES_FILE) or {}
-    aliases = {name: Aliases(tuple(e["aliases"]), None) for name, e in recorded.items() if e.get("aliases")}
+    aliases = {
+        name: Aliases(tuple(entry["aliases"]), None, entry.get("mapped_patient"))
+        for name, entry in recorded.items()
+        if entry.get("aliases")
+    }
     pooled = {f"own/{c.name}": replace(c, patient=recorded.get(c.name, {}).get("given_patient")) for c in in_raw.cases}
     pooled |= {case.name: case for case in cases}
-    with_asymmetry = spans_eras(pooled.values())
+    with_asymmetry = has_several_origins(pooled)
     fingerprints = map_cases(
         lambda case: fingerprint_scan(read_scan(case), with_asymmetry=with_asymmetry),
         list(pooled.values()),

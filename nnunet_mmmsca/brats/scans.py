@@ -12,6 +12,7 @@ import cc3d
 import numpy as np
 
 from nnunet_mmmsca.brats.cases import Case
+from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.editions import REGIONS
 from nnunet_mmmsca.brats.volumes import FLIPS, Scan, Volume
 from nnunet_mmmsca.errors import MMSCAError
@@ -36,7 +37,7 @@ def read_scan(case: Case) -> Scan:
         volumes = _split_stack(Volume.read(case.files[0], axes=4), case.stack, case.images)
     else:
         volumes = _read_all({channel: partial(Volume.read, path) for channel, path in case.images.items()})
-    return check_scan(volumes, allow_missing=case.allow_missing)
+    return check_scan(volumes, allow_missing=case.allow_missing, as_is=case.as_is)
 
 
 def read_labelled(case: Case) -> tuple[Scan, np.ndarray]:
@@ -45,8 +46,15 @@ def read_labelled(case: Case) -> tuple[Scan, np.ndarray]:
     scan = read_scan(case)
     mask = Volume.read(case.mask).on_grid_of(next(iter(scan.values())))
     tissues = mask.relabelled(case.scheme.labels, scheme=case.scheme.name)
-    _check_mask(mask, tissues, scan)
+    if not case.as_is:
+        _check_mask(mask, tissues, scan)
     return scan, tissues
+
+
+def require_prepared_case(case: Case, scan: Scan, *, allow: bool) -> tuple[str, ...]:
+    """Refuse a training case that is not prepared as its edition's are or, with `allow`, return its faults."""
+    may_have_skull = bool(case.edition and case.edition.may_have_skull)
+    return () if case.as_is else require_prepared(scan, allow=allow, may_have_skull=may_have_skull)
 
 
 def _split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str]) -> Scan:
@@ -59,8 +67,10 @@ def _split_stack(stack: Volume, order: tuple[str, ...], channels: Iterable[str])
     }
 
 
-def check_scan(volumes: Mapping[str, Volume], *, allow_missing: bool) -> Scan:
-    """Check the sequences, and return them on one grid and with a background of zeros."""
+def check_scan(volumes: Mapping[str, Volume], *, allow_missing: bool, as_is: bool = False) -> Scan:
+    """Check the sequences, and return them on one grid. Unless `as_is`, their background becomes zero."""
+    if as_is:
+        return _read_all({name: partial(_finite_on_grid, each, volumes) for name, each in volumes.items()})
     if allow_missing:
         volumes = {channel: volume for channel, volume in volumes.items() if volume.voxels.any()} or volumes
     first = next(iter(volumes.values()))
@@ -123,6 +133,12 @@ def _checked(volume: Volume, first: Volume) -> Volume:
     if low == high:
         raise MMSCAError(f"{volume.path} is blank: every voxel is {low}.")
     return volume.on_grid_of(first)
+
+
+def _finite_on_grid(volume: Volume, volumes: Mapping[str, Volume]) -> Volume:
+    if not np.isfinite([volume.voxels.min(), volume.voxels.max()]).all():
+        raise MMSCAError(f"{volume.path} holds NaN or infinite values.")
+    return volume.on_grid_of(next(iter(volumes.values())))
 
 
 def without_nan_background(volume: Volume) -> Volume:

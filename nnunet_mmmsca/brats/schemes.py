@@ -13,18 +13,25 @@ import numpy as np
 from nnunet_mmmsca.brats.dataset_json import declared_regions, declared_values, tissue_named
 from nnunet_mmmsca.brats.editions import (
     BRATS_REGIONS,
-    POST_TREATMENT_REGIONS,
+    DECATHLON,
+    EXTRA_REGIONS,
     REGIONS,
     Edition,
     Regions,
     Tissue,
-    edition_named,
+    regions_of,
 )
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.utils.files import JsonObject, read_json
 
 _IGNORED = len(Tissue)
-_INNERMOST = {"RC": Tissue.CAVITY, "WT": Tissue.OEDEMA, "TC": Tissue.NECROSIS, "ET": Tissue.ENHANCING}
+_INNERMOST = {
+    "RC": Tissue.CAVITY,
+    "WT": Tissue.OEDEMA,
+    "TC": Tissue.NECROSIS,
+    "ET": Tissue.ENHANCING,
+    "CC": Tissue.CYST,
+}
 
 
 @dataclass(frozen=True)
@@ -41,11 +48,23 @@ class LabelScheme:
 
     @classmethod
     def of_tissues(cls, name: str, labels: Mapping[int, int]) -> LabelScheme:
-        return cls(name, labels, POST_TREATMENT_REGIONS if Tissue.CAVITY in labels.values() else BRATS_REGIONS)
+        return cls(name, labels, regions_of(labels.values()))
 
     @classmethod
     def of_edition(cls, edition: Edition) -> LabelScheme:
-        return cls.of_tissues(f"BraTS {edition.name}", edition.labels)
+        return cls(
+            f"BraTS {edition.name}" if edition.year or edition is DECATHLON else edition.name,
+            edition.labels,
+            edition.regions,
+        )
+
+    @classmethod
+    def of_names(cls, name: str, names: Mapping[int, str]) -> LabelScheme:
+        """Return the scheme of labels with these names. If one is not a tissue of BraTS, each is its own region."""
+        tissues = {value: tissue_named(each) for value, each in names.items() if value}
+        if None in tissues.values():
+            return cls(name, {value: value for value in (0, *tissues)}, {names[value]: (value,) for value in tissues})
+        return cls.of_tissues(name, {0: 0} | {value: int(tissue or 0) for value, tissue in tissues.items()})
 
     @classmethod
     def of_dataset(cls, dataset: JsonObject) -> LabelScheme:
@@ -91,21 +110,37 @@ class LabelScheme:
             )
         return replace(scheme, labels={**scheme.labels, **tissue_of}, regions_class_order=written)
 
+    @classmethod
+    def of_own_values(cls, dataset: JsonObject) -> LabelScheme:
+        """Return the scheme in which a dataset's values stay as they are, and its regions keep their names."""
+        declared = declared_values(dataset["labels"])
+        regions = {name: values for name, values in declared.items() if name not in ("background", "ignore")}
+        order = tuple(map(int, dataset.get("regions_class_order") or ()))
+        labels = {value: value for value in sorted({0, *order}.union(*regions.values()))}
+        return cls("its dataset.json", labels, regions, None, order)
+
     @property
     def is_brats(self) -> bool:
-        return self.regions in (BRATS_REGIONS, POST_TREATMENT_REGIONS)
+        return self.regions.keys() >= REGIONS.keys()
 
     @property
     def is_only_brats(self) -> bool:
-        """Whether all tissues are BraTS's. Another in a `dataset.json`, such as a cyst, would become background."""
+        """Whether all tissues are BraTS's. Any other, such as a haemorrhage, would become background."""
         others = self.regions_class_order is not None and any(
             value and not tissue for value, tissue in self.labels.items()
         )
         return self.is_brats and not others
 
     @property
-    def has_cavity(self) -> bool:
-        return self.regions == POST_TREATMENT_REGIONS
+    def extra_regions(self) -> list[str]:
+        """Those of its regions that only some editions have."""
+        return [name for name in EXTRA_REGIONS if name in self.regions and self.is_brats]
+
+    def labels_within(self, other: LabelScheme) -> Mapping[int, int]:
+        """Return `labels` for a comparison with `other`. If that has no cyst, the cyst counts as necrosis."""
+        if "CC" not in self.extra_regions or "CC" in other.regions:
+            return self.labels
+        return {value: Tissue.NECROSIS if tissue == Tissue.CYST else tissue for value, tissue in self.labels.items()}
 
     def contradicts(self, other: LabelScheme, *, erasing: bool = False) -> bool:
         """Return whether some value has different meanings in the two schemes.
@@ -163,18 +198,16 @@ def parse_label_map(text: str) -> LabelScheme:
         if match is None or tissue is None or int(match[1]) in labels or (int(match[1]) == 0 and tissue):
             raise MMSCAError(
                 f"Cannot use {entry!r} in the label map {text!r}. Name each value once, as in 1=necrosis,2=oedema,"
-                "4=enhancing. The other tissues are cavity and background, and 0 is always background."
+                "4=enhancing. The other tissues are cavity, cyst and background, and 0 is always background."
             )
         labels[int(match[1])] = int(tissue)
     return LabelScheme.of_tissues("the label map", {0: 0} | labels)
 
 
 def parse_scheme(name: str, *, predicted: bool) -> LabelScheme:
-    """Parse the value of `--reference-labels` or `--prediction-labels`."""
+    """Parse a value of `--reference-labels` or `--prediction-labels` that is not an edition."""
     if name.lower() == "nnunet":
         return LabelScheme("nnU-Net's BraTS scheme", {value: value for value in range(Tissue.CAVITY)})
-    if edition := edition_named(name):
-        return LabelScheme.of_edition(edition)
     if Path(name).is_file():
         return read_scheme(Path(name), predicted=predicted)
     if "=" in name:

@@ -1,4 +1,4 @@
-"""Opening a source (a folder, an archive, a CSV of paths or one file), and unpacking archives safely."""
+"""Opening a source (a folder, an archive, a CSV of paths, a datalist or one file), and unpacking archives safely."""
 
 import logging
 import lzma
@@ -17,6 +17,7 @@ from typing import IO, Literal, NamedTuple
 
 from tqdm import tqdm
 
+from nnunet_mmmsca.brats.datalists import read_datalist
 from nnunet_mmmsca.brats.layouts import CaseFiles, group_files, list_below
 from nnunet_mmmsca.brats.names import image_stem
 from nnunet_mmmsca.brats.tables import read_paths
@@ -32,6 +33,7 @@ MAX_EXPANSION = 100  # Uncompressed scans take about 10 times the room of their 
 ALLOWANCE_BYTES = 2**28
 
 _ARCHIVE = re.compile(r"[^.].*\.(zip|tar|tgz|tar\.(gz|bz2|xz))", re.IGNORECASE)
+_MAPPING = re.compile(r"brats.*gli.?mapping.*\.xlsx", re.IGNORECASE)
 _BROKEN = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError, OSError)
 
 
@@ -41,6 +43,19 @@ class Source:
     path: Path  # Absolute, and unpacked.
     groups: list[CaseFiles]
     files: list[Path] = field(default_factory=list)
+
+    @property
+    def is_mapping(self) -> bool:
+        """Whether it is the organisers' workbook of names, and so has no cases."""
+        return self.path.suffix.lower() == ".xlsx" and self.path.is_file()
+
+    @property
+    def mappings(self) -> list[Path]:
+        """The organisers' workbooks of names: the source itself, or those within it or beside it."""
+        if self.is_mapping:
+            return [self.path]
+        beside = sorted(self.given.absolute().parent.glob("*.xlsx"))
+        return [file for file in (*self.files, *beside) if _MAPPING.fullmatch(file.name)]
 
     @property
     def inputs(self) -> list[Path]:
@@ -74,6 +89,8 @@ def read_source(given: Path, *, unpacked: Path | None = None, ignore: Sequence[P
     path = Path(os.path.abspath(unpacked or given))  # noqa: PTH100 (a link keeps its own name)
     if path.is_file() and path.suffix.lower() in (".csv", ".tsv"):
         return Source(given, path, read_paths(path))
+    if path.is_file() and path.suffix.lower() == ".json":
+        return Source(given, path, read_datalist(path))
     listing = list_below(path, ignore=ignore)
     if archives := [file for file in listing.files if is_archive(file)]:
         log.info("%s is not opened, nor any other archive within a source. Name it as a source to use it.", archives[0])
@@ -131,7 +148,7 @@ def _extract(member: _Member, target: Path, archive: Path) -> None:
     path = target.joinpath(*name.parts)
     if member.kind == "folder":
         path.mkdir(parents=True, exist_ok=True)
-    elif image_stem(path.name) or is_archive(path) or path.suffix.lower() in (".csv", ".json"):
+    elif image_stem(path.name) or is_archive(path) or path.suffix.lower() in (".csv", ".tsv", ".json", ".xlsx"):
         if member.kind == "link" or (content := member.open()) is None:
             raise MMSCAError(
                 f"In {archive}, {member.name!r} is a link or a device. If you trust it, unpack it yourself."

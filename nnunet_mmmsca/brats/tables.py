@@ -1,4 +1,4 @@
-"""Reading CSV files, above all the two that describe cases: a user's list of paths, and BraTS's `name_mapping.csv`."""
+"""Reading the tables that describe cases: a user's list of paths, BraTS's name mappings, and BIDS's label names."""
 
 import csv
 import io
@@ -6,16 +6,18 @@ import itertools
 import logging
 import math
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from charset_normalizer import from_path
 
 from nnunet_mmmsca.brats.editions import CHANNELS, edition_of, official_name
 from nnunet_mmmsca.brats.layouts import CaseFiles
-from nnunet_mmmsca.brats.names import is_case_name, role_of_folder_or_column
+from nnunet_mmmsca.brats.names import image_stem, is_case_name, patient_of, role_of_folder_or_column
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 
 log = logging.getLogger(__name__)
@@ -40,10 +42,11 @@ _NO_VALUE = ("", "NA", "N/A", "NAN", "NULL", "NONE", "-")
 
 @dataclass(frozen=True)
 class Aliases:
-    """One row of `name_mapping.csv`."""
+    """One row of a name mapping: a scan's names in each year, and its patient's ID at the hospital, if given."""
 
     names: tuple[str, ...]
     grade: str | None
+    patient: str | None = None
 
 
 def read_paths(file: Path) -> list[CaseFiles]:
@@ -102,6 +105,49 @@ def read_name_mapping(file: Path) -> list[Aliases]:
     return rows
 
 
+def read_mapping_workbook(file: Path) -> list[Aliases]:
+    """Read the organisers' `BraTS2023_2017_GLI_Mapping.xlsx`. Its Local ID joins a patient's scans."""
+    import openpyxl
+
+    _require_small(file)
+    try:
+        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+            header, *lines = ([str(cell or "").strip() for cell in row] for row in book.worksheets[0].values)
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise MMSCAError(f"{file} cannot be read as a workbook ({error}). Download it again.") from error
+    rows = []
+    for line in lines:
+        cells = {
+            title.casefold(): cell for title, cell in zip(header, line, strict=False) if cell.upper() not in _NO_VALUE
+        }
+        names = tuple(official_name(cell) for cell in line if cell.upper().startswith("BRATS") and edition_of(cell))
+        site, local = (next((cells[t] for t in cells if t.startswith(word)), "") for word in ("site", "local id"))
+        patient = patient_of(local) if edition_of(local) else f"{local} of site {site}"
+        rows += [Aliases(names, None, patient if any(map(str.isdigit, local)) else None)] if names else []
+    if not rows:
+        raise MMSCAError(f"{file} names no BraTS case. It should be the organisers' BraTS2023_2017_GLI_Mapping.xlsx.")
+    scans = Counter(row.patient for row in rows)  # An ID that many rows share is a note.
+    return [row if scans[row.patient] <= MAX_VISITS else replace(row, patient=None) for row in rows]
+
+
+def find_dseg_table(mask: Path) -> Path | None:
+    """Return the BIDS table that names a `dseg` mask's labels: its own, or else that of the nearest folder above."""
+    if not (stem := image_stem(mask.name) or "").endswith("_dseg"):
+        return None
+    entities = set(stem.split("_"))
+    tables = (table for folder in mask.parents[:4] for table in sorted(folder.glob("*dseg.tsv"), reverse=True))
+    return next((table for table in tables if set(table.stem.split("_")) <= entities), None)
+
+
+def read_dseg_table(file: Path) -> dict[int, str]:
+    table = [row for _, row in read_table(file, lambda row: {"index", "name"} <= set(row)) if any(row)]
+    try:
+        header, *rows = table
+        return {int(row[header.index("index")]): row[header.index("name")] for row in rows}
+    except (ValueError, IndexError) as error:
+        raise MMSCAError(f"{file} does not have a whole number and a name in the columns index and name.") from error
+
+
 def read_table(file: Path, is_header: Callable[[list[str]], bool]) -> list[tuple[int, list[str]]]:
     """Return the rows from the header on, with their line numbers. The header shows which separator is in use."""
     text = _text(file)
@@ -154,9 +200,13 @@ def _column(title: str) -> str | None:
     return keys[0] if keys else role_of_folder_or_column(word)
 
 
-def _text(file: Path) -> str:
+def _require_small(file: Path) -> None:
     if file.stat().st_size > MAX_TABLE_BYTES:
         raise MMSCAError(f"{file} is larger than {MAX_TABLE_BYTES >> 20} MiB, which no list of cases is.")
+
+
+def _text(file: Path) -> str:
+    _require_small(file)
     decoded = from_path(file, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
     if decoded is None:
         raise MMSCAError(f"{file} is not text in an encoding that we read. Save it as CSV UTF-8.")

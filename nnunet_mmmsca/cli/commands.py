@@ -105,7 +105,7 @@ def postprocess(arguments: Namespace) -> None:
         from nnunet_mmmsca.postprocessing.learning import learn_thresholds
 
     for model in arguments.models:
-        print(model, learn_thresholds(model, reference=arguments.reference), sep="\n")
+        print(model, learn_thresholds(model, reference=arguments.reference, rule=arguments.rule), sep="\n")
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -126,6 +126,7 @@ def compare(arguments: Namespace) -> None:
             reference=arguments.reference,
             folds=arguments.folds,
             seeds=arguments.seeds,
+            rule=arguments.rule,
             allow_different_datasets=arguments.allow_different_datasets,
         )
     )

@@ -90,6 +90,7 @@ def _study(parser: ArgumentParser) -> None:
     add("--test", nargs="+", type=Path, default=(), metavar="SRC", help="also score each fold ensemble on these")
     for flag, dest in (("edition", "test_editions"), ("label-map", "test_label_maps")):
         add(f"--test-{flag}", dest=dest, action="append", default=[], metavar="VALUE", help=f"--{flag}, for --test")
+    _rule(parser)
     add("--ensemble", action="store_true", help="add a row for the models' ensemble")
     _conversion(parser)
     add = parser.add_argument_group("on a cluster").add_argument
@@ -148,6 +149,12 @@ def _conversion(parser: ArgumentParser) -> None:
 def _unprepared(parser: ArgumentParser) -> None:
     summary = "use scans that seem to have their skull or misaligned sequences, in place of refusing them"
     parser.add_argument("--allow-unprepared", action="store_true", help=summary)
+
+
+def _rule(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--rule", metavar="NAME", help="score by this year's or edition's rule (default: the data's own)"
+    )
 
 
 def _labels(parser: ArgumentParser) -> None:
@@ -245,6 +252,7 @@ def _predict(parser: ArgumentParser) -> None:
 def _postprocess(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="Trainer__plans__configuration, with its validation")
+    _rule(parser)
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
 
 
@@ -255,6 +263,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="FILE.csv", help="one row per case and region")
     for side in ("reference", "prediction"):
         add(f"--{side}-labels", metavar="SCHEME", help="an edition, nnunet, a label map or a dataset.json")
+    _rule(parser)
     add("--chill", action="store_true", help="score only the cases that have a prediction, such as one fold's")
 
 
@@ -264,6 +273,7 @@ def _compare(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the report goes")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: the folds that every model has finished")
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
+    _rule(parser)
     add("--seeds", action="store_true", help="folders that differ only in a final _seedN are one model's repetitions")
     add(
         "--allow-different-datasets",

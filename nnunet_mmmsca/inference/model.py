@@ -20,6 +20,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import Tensor, nn
 
 from nnunet_mmmsca.brats.dataset_json import declared_channels, declared_values
+from nnunet_mmmsca.brats.editions import Edition, Tissue, editions_mentioned
 from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.brats.volumes import LPS, RAS, Scan, Volume
 from nnunet_mmmsca.errors import MMSCAError
@@ -104,6 +105,7 @@ class TrainedModel(Preprocessing):
     trainer: type[nnUNetTrainer]
     labels: LabelManager
     scheme: LabelScheme
+    is_brats: bool  # Whether all its labels are BraTS's tissues. If not, scans and labels are taken as they are.
     mirror_axes: tuple[int, ...]
     thresholds: Thresholds | None
     folds: list[FoldName]
@@ -135,8 +137,8 @@ class TrainedModel(Preprocessing):
         scheme, trainer = LabelScheme.of_dataset(dataset), find_trainer(first["trainer_name"])
         if configuration.previous_stage_name:
             raise MMSCAError("it is the second stage of a cascade, which only nnUNetv2_predict runs")
-        if not scheme.is_only_brats:
-            raise MMSCAError(f"its labels {list(dataset['labels'])} are not BraTS's regions or tissues")
+        if not (is_brats := scheme.is_only_brats):
+            scheme = LabelScheme.of_own_values(dataset)
         # nnU-Net's label manager keeps values in quotes as text, and needs an order even where we do not use it.
         unquoted = {name: list(v) if len(v) > 1 else v[0] for name, v in declared_values(dataset["labels"]).items()}
         described = dataset | {"labels": unquoted, "regions_class_order": scheme.regions_class_order or None}
@@ -154,8 +156,8 @@ class TrainedModel(Preprocessing):
                 digest.update(tensor.detach().contiguous().numpy().data)
         thresholds = Thresholds.stored(plans.plans, dataset)
         return cls(
-            plans, configuration, dataset, folder, trainer, labels, scheme, mirror_axes, thresholds, folds, networks,
-            digest.hexdigest(),
+            plans, configuration, dataset, folder, trainer, labels, scheme, is_brats, mirror_axes, thresholds, folds,
+            networks, digest.hexdigest(),
         )  # fmt: skip
 
     @property
@@ -163,8 +165,25 @@ class TrainedModel(Preprocessing):
         """Whether it was trained to segment with any of its sequences missing."""
         return issubclass(self.trainer, MMSCATrainer_robust)
 
+    @property
+    def editions(self) -> list[Edition]:
+        """The editions that it was trained on, if this package converted them."""
+        return editions_mentioned(self.dataset.get("description"))
+
+    @property
+    def takes_skull(self) -> bool:
+        """Whether it was trained on a task whose scans may have their skull."""
+        return Tissue.CYST in self.scheme.labels.values() or any(edition.may_have_skull for edition in self.editions)
+
+    def segment(self, outputs: np.ndarray) -> np.ndarray:
+        """Return the `Tissue` values or, for other labels than BraTS's, the mask that nnU-Net makes of `outputs`."""
+        if self.is_brats:
+            return self.scheme.segment(outputs)
+        values = self.labels.convert_probabilities_to_segmentation(outputs)
+        return np.asarray(values, np.min_scalar_type(max(self.scheme.labels)))
+
     def prepare(self, scan: Scan, *, as_stock: bool) -> NetworkInput:
-        volumes = self.oriented(scan, as_stock=as_stock)
+        volumes = self.oriented(scan, as_stock=as_stock or not self.is_brats)
         data, _, properties = self.run(volumes)
         stored = next(iter(scan.values())).affine
         return NetworkInput(torch.as_tensor(data, dtype=torch.float32).contiguous(), properties, volumes[0], stored)

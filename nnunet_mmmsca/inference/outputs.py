@@ -14,15 +14,16 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock
 
-from nnunet_mmmsca.brats.editions import POST_TREATMENT_REGIONS, Tissue, edition_named
-from nnunet_mmmsca.brats.mask_header import MaskHeader, read_mask_header, voxel_checksum
+from nnunet_mmmsca.brats.editions import ALL_REGIONS, EDITIONS, OWN_LABELS, Edition
+from nnunet_mmmsca.brats.mask_header import MaskHeader, read_mask_header, voxel_checksum, written_edition
+from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.brats.tables import patient_key, read_table
 from nnunet_mmmsca.brats.volumes import Volume, compress
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.inference.overlay import overlay_png
 from nnunet_mmmsca.inference.segmentation import Segmentation
 from nnunet_mmmsca.utils.cache import Cache, cache_beside, file_digest
-from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete, write_bytes, write_json
+from nnunet_mmmsca.utils.files import JsonObject, read_json, read_json_if_complete, write_bytes, write_json
 from nnunet_mmmsca.utils.output_files import OutputFiles, move_to_replaced
 from nnunet_mmmsca.utils.parallel import try_cases
 from nnunet_mmmsca.utils.tables import to_csv
@@ -33,7 +34,7 @@ _ENDINGS: dict[ExtraOutput, str] = {"probabilities": ".nii.gz", "disagreement": 
 TABLE = "volumes.csv"
 _SCANS = f".{TABLE}.scans"  # The digest of each mask's scans, for when an editor drops it from the header.
 _NOTES = ("absent", "unreliable", "corrected")
-_COLUMNS = ("case", "labels", *(f"{region}_ml" for region in POST_TREATMENT_REGIONS), *_NOTES)
+_LABEL_KEYS = ("labels", "regions_class_order")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class OutputFolder:
         self.replaced: list[str] = []  # The names of the files that were moved aside.
         self.corrected: list[str] = []  # The cases whose masks someone has edited, and that were left as they are.
         self._rows: dict[tuple[str, str], Row] = {}  # By case and the digest of its mask.
+        self._editions: set[str] = set()  # Those of the masks that were measured.
         self._read_records()
         self._drawing = threading.Lock()
 
@@ -69,6 +71,31 @@ class OutputFolder:
         self._cases = sorted(path.name.removesuffix(".nii.gz") for path in self.path.glob("*.nii.gz"))
         self._earlier = _read_rows(self.path / TABLE, self._cases)
         self._scans: dict[str, str] = read_json_if_complete(self.path / _SCANS) or {}
+
+    def describe_labels(self, dataset: JsonObject) -> None:
+        """Write a `dataset.json` that says what a model's own labels mean, as nnU-Net does."""
+        file, described = self.path / "dataset.json", {key: dataset[key] for key in _LABEL_KEYS if key in dataset}
+        with self._locked():
+            if not file.exists():
+                write_json(file, described)
+            elif read_json(file).get("labels") != described["labels"]:
+                raise MMSCAError(f"{file} describes other labels than the model's. Choose another -o.")
+
+    @cached_property
+    def _own_scheme(self) -> LabelScheme:
+        return LabelScheme.of_own_values(read_json(self.path / "dataset.json"))
+
+    def _scheme(self, edition: Edition) -> LabelScheme:
+        return self._own_scheme if edition is OWN_LABELS else LabelScheme.of_edition(edition)
+
+    @property
+    def _columns(self) -> list[str]:
+        """The columns of the table that are ours, in order. Any other is the user's."""
+        names = {row.get("labels") for row in self._earlier.values()} | self._editions
+        own = [each.own_regions or {} for each in EDITIONS if each.name in names]
+        own += [self._own_scheme.regions] if OWN_LABELS.name in names else []
+        regions = dict.fromkeys(name for each in (ALL_REGIONS, *own) for name in each)
+        return ["case", "labels", *(f"{name}_ml" for name in regions), *_NOTES]
 
     def _locked(self) -> FileLock:
         return FileLock(self.path / f".{TABLE}.lock")
@@ -101,7 +128,7 @@ class OutputFolder:
                 OutputFiles(file := self._extra(case, kind), move_others=True).write({file.name: content})
             write_bytes(self.mask(case), mask)
         stored = _StoredMask(segmentation.header, Volume.of(segmentation.mask, self.mask(case)))
-        self._rows[case, hashlib.sha256(mask).hexdigest()] = _row(case, stored)
+        self._rows[case, hashlib.sha256(mask).hexdigest()] = self._row(case, stored)
 
     def write_table(self) -> tuple[pd.DataFrame, dict[str, str]]:
         """Tabulate all our masks in the folder, from any run. Return the table, and why any could not be measured."""
@@ -117,11 +144,12 @@ class OutputFolder:
                 for case, each in measured.items()
                 if each
             }
+            columns = self._columns
             user_columns = {
-                case: {k: v for k, v in row.items() if k not in _COLUMNS} for case, row in self._earlier.items()
+                case: {k: v for k, v in row.items() if k not in columns} for case, row in self._earlier.items()
             }
             table = pd.DataFrame([row | user_columns.get(case, {}) for case, row in rows.items()])
-            table = table[[*(name for name in _COLUMNS if name in table), *(n for n in table if n not in _COLUMNS)]]
+            table = table[[*(name for name in columns if name in table), *(n for n in table if n not in columns)]]
             if rows:
                 write_json(self.path / _SCANS, {case: self._scans[case] for case in rows if case in self._scans})
                 orphaned = any(any(cells.values()) for case, cells in user_columns.items() if case not in rows)
@@ -132,10 +160,11 @@ class OutputFolder:
         if not (header := self._header(case)):
             return None
         self._scans[case] = header.scans
+        self._editions.add(header.edition.name)
         key = case, file_digest(self.mask(case))
 
         def measure() -> Row | None:
-            return _row(case, stored) if (stored := self._read(case)) else None
+            return self._row(case, stored) if (stored := self._read(case)) else None
 
         return self._rows.get(key) or cache.get((key, header), measure)
 
@@ -144,22 +173,30 @@ class OutputFolder:
         earlier = self._earlier.get(case, {})
         return {"case": case} | {name: earlier[name] for name in ("labels", *_NOTES) if name in earlier}
 
+    def _row(self, case: str, stored: _StoredMask) -> Row:
+        header, scheme = stored.header, self._scheme(stored.header.edition)
+        values = stored.volume.relabelled(scheme.labels, scheme=scheme.name).ravel(order="K")
+        counts = np.bincount(values[values != 0], minlength=max(scheme.labels.values()) + 1)
+        millilitres = math.prod(stored.volume.spacing) / 1000
+        unreliable = [*header.unprepared, "ET"] if "T1ce" in header.absent and scheme.is_brats else header.unprepared
+        notes = " ".join(header.absent), " ".join(unreliable), "yes" if stored.corrected else ""
+        volumes = {f"{name}_ml": int(counts[list(each)].sum()) * millilitres for name, each in scheme.regions.items()}
+        return {"case": case, "labels": header.edition.name, **dict(zip(_NOTES, notes, strict=True)), **volumes}
+
     def _content(self, kind: ExtraOutput, case: str, segmentation: Segmentation, background: Volume) -> bytes:
         if kind != "overlays":
             return compress(getattr(segmentation, kind))
-        cavity = Tissue.CAVITY in segmentation.edition.labels.values()
-        tissues = segmentation.tissues
-        if not cavity:
-            tissues = np.where(tissues == Tissue.CAVITY.value, np.uint8(0), tissues)
+        scheme = self._scheme(segmentation.edition)
+        labels = Volume.of(segmentation.mask, self.mask(case)).relabelled(scheme.labels, scheme=scheme.name)
         with self._drawing:
-            return overlay_png(background, tissues, title=case, cavity=cavity)
+            return overlay_png(background, labels, title=case, scheme=scheme)
 
     def _header(self, case: str) -> MaskHeader | None:
         """Return the mask's header, or rebuild it from the table, because many editors drop the header's text."""
         if header := read_mask_header(self.mask(case)):
             return header
         row = self._earlier.get(case, {})
-        if not (edition := edition_named(row.get("labels", ""))):
+        if not (edition := written_edition(row.get("labels", ""))):
             return None
         unprepared = tuple(word for word in row.get("unreliable", "").split() if word != "ET")
         return MaskHeader(edition, self._scans.get(case, ""), "", "", tuple(row.get("absent", "").split()), unprepared)
@@ -205,17 +242,3 @@ def _read_rows(table: Path, cases: Collection[str]) -> dict[str, dict[str, str]]
             named = {row["case"].removeprefix("'"): row for row in rows if row.get("case")}
             return {case_names.get(case, case): row for case, row in named.items()}
     return {}
-
-
-def _row(case: str, stored: _StoredMask) -> Row:
-    header, edition = stored.header, stored.header.edition
-    tissues = stored.volume.relabelled(edition.labels, scheme=f"BraTS {edition.name}").ravel(order="K")
-    counts = np.bincount(tissues[tissues != 0], minlength=len(Tissue))
-    millilitres = math.prod(stored.volume.spacing) / 1000
-    unreliable = [*header.unprepared, "ET"] if "T1ce" in header.absent else header.unprepared
-    notes = " ".join(header.absent), " ".join(unreliable), "yes" if stored.corrected else ""
-    return {"case": case, "labels": edition.name, **dict(zip(_NOTES, notes, strict=True))} | {
-        f"{name}_ml": int(counts[list(region)].sum()) * millilitres
-        for name, region in POST_TREATMENT_REGIONS.items()
-        if set(region) <= set(edition.labels.values())
-    }

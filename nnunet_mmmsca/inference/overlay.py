@@ -9,20 +9,28 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from nnunet_mmmsca.brats.editions import Tissue
+from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.brats.volumes import LPS, Volume, bounding_box
 
-# In the order of Tissue.
-_COLOURS = {"Oedema": "#56b4e9", "Necrosis": "#d55e00", "Enhancing": "#f0e442", "Cavity": "#009e73"}
+_COLOURS = ("#56b4e9", "#d55e00", "#f0e442", "#009e73", "#cc79a7", "#0072b2", "#e69f00")  # For labels from 1 up.
 # In LPS, by the axis that is cut: the view's name, and the side of the patient on its left.
 _VIEWS = {2: ("Axial", "R"), 1: ("Coronal", "R"), 0: ("Sagittal", "A")}
 
 
-def tissue_colours(*, cavity: bool) -> dict[str, str]:
-    return {name: colour for name, colour in _COLOURS.items() if cavity or name != "Cavity"}
+def label_colours(scheme: LabelScheme) -> dict[str, str]:
+    """Return the colour of each label, by name. A region is named for the values that no smaller one has."""
+    if scheme.is_brats:
+        tissues = sorted({tissue for region in scheme.regions.values() for tissue in region})
+        names = {tissue: Tissue(tissue).name.capitalize() for tissue in tissues}
+    else:
+        by_size = sorted(scheme.regions.items(), key=lambda region: -len(region[1]))
+        names = {value: name for name, values in by_size for value in values}
+    return {name: _COLOURS[(value - 1) % len(_COLOURS)] for value, name in sorted(names.items())}
 
 
 def draw_slice(panel: Axes, scan: np.ndarray, labels: np.ndarray, *, aspect: float) -> None:
-    colours = to_rgba_array(list(_COLOURS.values()), alpha=0.6)[(labels.astype(int) - 1) % len(_COLOURS)]
+    colours = to_rgba_array(list(_COLOURS), alpha=0.6)[(labels.astype(int) - 1) % len(_COLOURS)]
     colours[labels == 0] = 0
     low = float(scan.min())
     brightest = max(float(np.percentile(scan, 99.7)), low + 1e-6)
@@ -31,7 +39,7 @@ def draw_slice(panel: Axes, scan: np.ndarray, labels: np.ndarray, *, aspect: flo
     panel.set_axis_off()
 
 
-def overlay_png(scan: Volume, tissues: np.ndarray, *, title: str, cavity: bool) -> bytes:
+def overlay_png(scan: Volume, tissues: np.ndarray, *, title: str, scheme: LabelScheme) -> bytes:
     """Return a PNG of the slice with the most tumour in each of the three planes, without the mask and with it."""
     scan, labels = scan.oriented_like(LPS), replace(scan, voxels=tissues).oriented_like(LPS).voxels
     box = bounding_box(scan.voxels != 0)
@@ -46,7 +54,7 @@ def overlay_png(scan: Volume, tissues: np.ndarray, *, title: str, cavity: bool) 
             panel.text(0, 0.98, left, color="white", va="top", transform=panel.transAxes)
         column[0].set_title(view, color="white", fontsize=10)
     figure.suptitle(title, color="white", parse_math=False)
-    handles = [Patch(color=colour, label=name) for name, colour in tissue_colours(cavity=cavity).items()]
+    handles = [Patch(color=colour, label=name) for name, colour in label_colours(scheme).items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, labelcolor="white")
     figure.savefig(file := io.BytesIO(), format="png", dpi=100, facecolor="black")
     return file.getvalue()

@@ -13,6 +13,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from nnunet_mmmsca.brats.cases import Case, FoundCases, case_of_files
+from nnunet_mmmsca.brats.editions import OWN_LABELS, Edition, Tissue, values_by_tissue
 from nnunet_mmmsca.brats.mask_header import read_mask_header
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
@@ -64,7 +65,7 @@ def predict(
     with open_sources([] if isinstance(sources, Mapping) else sources, output=output) as opened:
         if isinstance(sources, Mapping):
             case = _single_case(segmenter.by_channel(sources), name, folder)
-            found = FoundCases([replace(case, allow_missing=segmenter.allow_missing)])
+            found = FoundCases([replace(case, allow_missing=segmenter.allow_missing, as_is=not segmenter.is_brats)])
         else:
             found = segmenter.find(opened)
         protected = [path for source in opened for path in source.inputs]
@@ -78,16 +79,20 @@ def predict_cases(
     *,
     edition: str | None = None,
     protected: Sequence[Path] = (),
+    may_drop: bool = False,
 ) -> pd.DataFrame:
-    segmenter.edition_for(None, wanted=edition)
+    """Predict the cases into `folder`. With `may_drop`, a region that a case's edition lacks is left out."""
+    editions = _choose_editions(segmenter, found.cases, wanted=edition, may_drop=may_drop)
     if "disagreement" in folder.extras and sum(len(model.networks) for model in segmenter.models) < 2:
         raise MMSCAError("A map of disagreement needs at least two folds or models.")
     inputs = [*protected, *(path for case in found.cases for path in case.files)]
     folder.refuse_to_overwrite((case.name for case in found.cases), inputs)
     folder.path.mkdir(parents=True, exist_ok=True)
+    if OWN_LABELS in editions.values():
+        folder.describe_labels(segmenter.models[0].dataset)
     if segmenter.thresholds != Thresholds():
         log.info("Post-processing: %s. --no-postprocessing leaves that out.", segmenter.thresholds)
-    run = _Run(segmenter, folder, edition)
+    run = _Run(segmenter, folder, editions)
     run.segment(found.cases)
     table, unmeasured = folder.write_table()
     problems = found.problems | run.problems
@@ -106,11 +111,23 @@ def predict_cases(
     return table
 
 
+def _choose_editions(
+    segmenter: Segmenter, cases: Sequence[Case], *, wanted: str | None, may_drop: bool
+) -> dict[str, Edition]:
+    """Choose every case's labels first, so that any question about them comes before the work."""
+    editions = {case.name: segmenter.edition_for(case, wanted=wanted, may_drop=may_drop) for case in cases}
+    for edition in {each.name: each for each in editions.values() if segmenter.is_brats}.values():
+        for tissue in segmenter.tissues - set(edition.labels.values()):
+            instead = Tissue(edition.labels[values_by_tissue(edition.labels)[tissue]]).name.lower()
+            log.warning("%s has no %s, so that is written as %s.", edition.name, Tissue(tissue).name.lower(), instead)
+    return editions
+
+
 class _Run:
     """The prediction of many cases. Only a few are under way at once, so memory does not grow with their number."""
 
-    def __init__(self, segmenter: Segmenter, folder: OutputFolder, edition: str | None) -> None:
-        self._segmenter, self._folder, self._edition = segmenter, folder, edition
+    def __init__(self, segmenter: Segmenter, folder: OutputFolder, editions: Mapping[str, Edition]) -> None:
+        self._segmenter, self._folder, self._editions = segmenter, folder, editions
         self.problems: dict[str, str] = {}
         self.written = self.skipped = 0
 
@@ -132,14 +149,14 @@ class _Run:
 
     def _read(self, case: Case) -> _Job | None:
         """Read and preprocess a case, or return None if it needs no new mask."""
-        edition = self._segmenter.edition_for(case.edition, wanted=self._edition)
+        edition = self._editions[case.name]
         lacking = [name for name in self._segmenter.channels if name not in case.images]
         settings = self._segmenter.digest, edition.name, case.stack, lacking
         origin = _scans_digest(case), digest(settings)[:DIGEST_LENGTH]
         if self._folder.is_current(case.name, origin):
             return None
         scan = read_scan(case)
-        preprocessed = self._segmenter.prepare(scan, edition, named=case.edition)
+        preprocessed = self._segmenter.prepare(scan, edition, named=case.editions)
         return _Job(preprocessed, origin, scan.get("Flair", preprocessed.grid))
 
     def _compute(self, case: Case, job: _Job, pool: ThreadPoolExecutor) -> Future[bool]:

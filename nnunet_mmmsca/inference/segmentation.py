@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_mmmsca.brats.editions import CAVITY, REGIONS, Edition, Regions
+from nnunet_mmmsca.brats.editions import TISSUES, Edition, Regions, regions_of, values_by_tissue
 from nnunet_mmmsca.brats.mask_header import MaskHeader, voxel_checksum
 from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.errors import MMSCAError
@@ -61,20 +61,27 @@ class Segmentation:
 
     @cached_property
     def _labels(self) -> np.ndarray:
-        return self._uncropped(np.array(self.edition.values, np.uint8)[self._postprocessed])
+        if not self._is_brats:
+            return self.tissues
+        return self._uncropped(np.array(values_by_tissue(self.edition.labels), np.uint8)[self._postprocessed])
+
+    @property
+    def _is_brats(self) -> bool:
+        return self.logits[0].model.is_brats
 
     @cached_property
     def tissues(self) -> np.ndarray:
-        """The mask as `Tissue` values."""
+        """The mask as `Tissue` values, or as the model's own if those are not BraTS's."""
         return self._uncropped(self._postprocessed)
 
     @cached_property
     def probabilities(self) -> nibabel.Nifti1Image:
-        """The probabilities before post-processing: a volume each for WT, TC, ET and any model's cavity."""
-        cavity = any(each.model.scheme.has_cavity for each in self.logits)
+        """The probabilities before post-processing: of WT, TC, ET and any RC or CC, or else of the model's outputs."""
+        regions = regions_of({tissue for each in self.logits for tissue in each.model.scheme.labels.values()})
+        regions = {name: tissues for name, tissues in regions.items() if name not in TISSUES}
         maps = [
-            _region_probabilities(each, outputs, REGIONS | CAVITY if cavity else REGIONS)
-            for each, outputs in self._outputs
+            _region_probabilities(model, outputs, regions) if model.is_brats else list(outputs)
+            for model, outputs in self._outputs
         ]
         return self.grid.image_of(self._uncropped(np.moveaxis(np.mean(maps, axis=0), 0, -1).clip(0, 1)))
 
@@ -82,7 +89,7 @@ class Segmentation:
     def disagreement(self) -> nibabel.Nifti1Image:
         """The percentage of all folds whose own label differs from the ensemble's before post-processing."""
         differing = [
-            each.model.scheme.segment(each.model.probabilities(fold, each.prepared)) != self._ensembled
+            each.model.segment(each.model.probabilities(fold, each.prepared)) != self._ensembled
             for each in self.logits
             for fold in each.folds
         ]
@@ -98,7 +105,7 @@ class Segmentation:
         """The mask from the models' mean probabilities, as in nnU-Net, or per tissue if their outputs differ."""
         (first, outputs), *others = self._outputs
         if all(_output_tissues(model) == _output_tissues(first) for model, _ in others):
-            return first.scheme.segment(sum((each for _, each in others), outputs) / len(self._outputs))
+            return first.segment(sum((each for _, each in others), outputs) / len(self._outputs))
         per_tissue = functools.reduce(
             np.add, (model.scheme.tissue_probabilities(each) for model, each in self._outputs)
         )
@@ -109,8 +116,10 @@ class Segmentation:
         per_model = (
             whole_tumour_probability(model.scheme.tissue_probabilities(outputs)) for model, outputs in self._outputs
         )
-        tumour = functools.reduce(np.add, per_model) / len(self._outputs) if self.thresholds.probability else None
-        return self.thresholds.apply(self._ensembled, voxel_mm3=math.prod(self.grid.spacing), tumour=tumour)
+        needed = self.thresholds.probability and self._is_brats
+        tumour = functools.reduce(np.add, per_model) / len(self._outputs) if needed else None
+        voxel_mm3 = math.prod(self.grid.spacing)
+        return self.thresholds.apply(self._ensembled, voxel_mm3=voxel_mm3, tumour=tumour, is_brats=self._is_brats)
 
     def _uncropped(self, cropped: np.ndarray) -> np.ndarray:
         full = np.zeros((*self.grid.voxels.shape, *cropped.shape[3:]), cropped.dtype, order="F")

@@ -14,9 +14,16 @@ import numpy as np
 import torch
 from nibabel.spatialimages import SpatialImage
 
-from nnunet_mmmsca.brats.cases import FoundCases, case_of_files, find_scans
+from nnunet_mmmsca.brats.cases import Case, FoundCases, case_of_files, find_scans
 from nnunet_mmmsca.brats.checks import require_prepared
-from nnunet_mmmsca.brats.editions import CHANNELS, GLIOMA, POST_TREATMENT, Edition, require_edition
+from nnunet_mmmsca.brats.editions import (
+    CHANNELS,
+    OWN_LABELS,
+    Edition,
+    Tissue,
+    edition_to_write,
+    require_editions,
+)
 from nnunet_mmmsca.brats.scans import check_scan, read_scan
 from nnunet_mmmsca.brats.sources import Source, read_source
 from nnunet_mmmsca.brats.volumes import Scan, Volume, bounding_box
@@ -80,12 +87,15 @@ class Segmenter:
         self.device = torch.device(choose_device(device))
         self.models = [TrainedModel.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
         self.channels = tuple(dict.fromkeys(name for model in self.models for name in model.channels))
+        self.is_brats = all(model.is_brats for model in self.models)
+        if not self.is_brats and any(model.scheme != self.models[0].scheme for model in self.models):
+            raise MMSCAError("Models whose labels are not BraTS's can be ensembled only if they have the same labels.")
         self.allow_missing = all(model.is_robust for model in self.models)
         self.thresholds = Thresholds.minimum([m.thresholds for m in self.models if m.thresholds and postprocess])
         settings = METHOD_VERSION, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
         self.digest = digest(settings)
         self._tiles, self._allow_unprepared, self._lock = tiles, allow_unprepared, threading.Lock()
-        run = partial(StockPredictor) if tiles else partial(FastPredictor, one_pass=one_pass)
+        run = partial(StockPredictor) if tiles else partial(FastPredictor, one_pass=one_pass and self.is_brats)
         self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
 
     def __call__(
@@ -99,38 +109,49 @@ class Segmenter:
         if (case is None) == (not sequences):
             raise MMSCAError("Give either a case's folder, or its sequences as t1=, t1ce=, t2= and flair=.")
         scan, named = self._read_sequences(sequences) if case is None else self._read_case(Path(case))
-        return self.run(self.prepare(scan, self.edition_for(named, wanted=edition), named=named))
+        return self.run(self.prepare(scan, self.edition_for(named, wanted=edition), named=named.editions))
 
     def find(self, sources: Sequence[Source]) -> FoundCases:
         """Find the cases in the sources. `_0000` is the models' first channel, unless their channel orders differ."""
         orders = {model.channels for model in self.models}
         numbering = orders.pop() if len(orders) == 1 else None
-        return find_scans(sources, channels=self.channels, numbering=numbering, allow_missing=self.allow_missing)
+        found = find_scans(sources, channels=self.channels, numbering=numbering, allow_missing=self.allow_missing)
+        return replace(found, cases=[replace(case, as_is=not self.is_brats) for case in found.cases])
 
     def by_channel(self, sequences: Mapping[str, Given]) -> dict[str, Given]:
-        known = {channel.lower(): channel for channel in CHANNELS}
+        known = {channel.lower(): channel for channel in (CHANNELS if self.is_brats else self.channels)}
         if unknown := sequences.keys() - known.keys():
             raise MMSCAError(f"The sequences are {', '.join(known)}, not {min(unknown)}.")
-        if unnamed := [channel for channel in self.channels if channel not in CHANNELS]:
+        if unnamed := [channel for channel in self.channels if channel not in known.values()]:
             raise MMSCAError(f"The model does not say which sequence {unnamed[0]} is. Name the files CASE_0000.nii.gz.")
         given = {channel: sequences[channel.lower()] for channel in self.channels if channel.lower() in sequences}
         if (missing := [name for name in self.channels if name not in given]) and not (self.allow_missing and given):
             raise MMSCAError(f"The model also needs {' and '.join(missing).lower()}.")
         return given
 
-    def edition_for(self, named: Edition | None, *, wanted: str | None) -> Edition:
-        if wanted:
-            return require_edition(wanted)
-        cavity = any(model.scheme.has_cavity for model in self.models)
-        # BraTS 2024 names its files as 2023 does, and its labels only add the cavity.
-        if named and named is not GLIOMA:
-            return named
-        return POST_TREATMENT if cavity else GLIOMA
+    def edition_for(self, case: Case, *, wanted: str | None = None, may_drop: bool = False) -> Edition:
+        """Return the edition whose labels a case's mask gets. `may_drop` allows one that lacks a model's region."""
+        if not self.is_brats:
+            options = require_editions(wanted) if wanted else (*case.editions, *self.models[0].editions)
+            edition = next((each for each in options if each.own_regions == self.models[0].scheme.regions), OWN_LABELS)
+            if wanted and edition is OWN_LABELS:
+                raise MMSCAError(f"The model's labels are not those of {wanted}. Leave --edition out.")
+            return edition
+        trained_on = [edition for model in self.models for edition in model.editions]
+        return edition_to_write(
+            self.tissues, case.editions, wanted=wanted, trained_on=trained_on, case=case.name, may_drop=may_drop
+        )
 
-    def prepare(self, scan: Scan, edition: Edition, *, named: Edition | None = None) -> PreprocessedCase:
+    @property
+    def tissues(self) -> set[int]:
+        return {tissue for model in self.models for tissue in model.scheme.labels.values() if tissue in list(Tissue)}
+
+    def prepare(self, scan: Scan, edition: Edition, *, named: Sequence[Edition] = ()) -> PreprocessedCase:
         """Preprocess a scan, in any thread, even during `run`. `edition` is the mask's, `named` the file names'."""
         grid = next(iter(scan.values()))
-        if unprepared := require_prepared(scan, allow=self._allow_unprepared):
+        skull = all(model.takes_skull for model in self.models)
+        unprepared = require_prepared(scan, allow=self._allow_unprepared, may_have_skull=skull) if self.is_brats else ()
+        if unprepared:
             log.warning("The mask of %s is unreliable: %s.", grid.path, ", ".join(unprepared))
         box = bounding_box(np.logical_or.reduce([volume.voxels.T != 0 for volume in scan.values()]))[::-1]
         cropped = {name: replace(volume, voxels=volume.voxels[box]) for name, volume in scan.items()}
@@ -139,7 +160,7 @@ class Segmenter:
             log.warning("Segmenting %s without %s.%s", grid.path, ", ".join(absent), caution)
         prepared = [model.prepare(cropped, as_stock=self._tiles) for model in self.models]
         return PreprocessedCase(
-            grid, box, prepared, edition, absent, unprepared, self.thresholds.capped(edition, named)
+            grid, box, prepared, edition, absent, unprepared, self.thresholds.capped(edition, *named)
         )
 
     def run(self, case: PreprocessedCase) -> Segmentation:
@@ -154,14 +175,14 @@ class Segmenter:
             raise MMSCAError(f"The device ran out of memory on {case.grid.path}. {advice}") from error
         return Segmentation(case.grid, case.box, logits, case.thresholds, case.edition, case.absent, case.unprepared)
 
-    def _read_case(self, path: Path) -> tuple[Scan, Edition | None]:
+    def _read_case(self, path: Path) -> tuple[Scan, Case]:
         found = self.find([read_source(path)])
         raise_if_any(list(found.problems.values()))
         if len(found.cases) > 1:
             raise MMSCAError(f"{path} holds {len(found.cases)} cases. Name one, or use mmsca predict.")
-        return read_scan(found.cases[0]), found.cases[0].edition
+        return read_scan(found.cases[0]), found.cases[0]
 
-    def _read_sequences(self, sequences: Mapping[str, Image]) -> tuple[Scan, Edition | None]:
+    def _read_sequences(self, sequences: Mapping[str, Image]) -> tuple[Scan, Case]:
         images = self.by_channel(sequences)
         files = {n: image.get_filename() if isinstance(image, SpatialImage) else image for n, image in images.items()}
         paths = {name: Path(file or f"the {name} image") for name, file in files.items()}
@@ -169,4 +190,4 @@ class Segmenter:
             name: Volume.of(image, paths[name]) if isinstance(image, SpatialImage) else Volume.read(paths[name])
             for name, image in images.items()
         }
-        return check_scan(volumes, allow_missing=self.allow_missing), case_of_files(paths).edition
+        return check_scan(volumes, allow_missing=self.allow_missing, as_is=not self.is_brats), case_of_files(paths)

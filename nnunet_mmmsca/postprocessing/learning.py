@@ -16,8 +16,7 @@ from nnunet_mmmsca.brats.editions import REGIONS
 from nnunet_mmmsca.brats.labels import Mask
 from nnunet_mmmsca.brats.mask_header import voxel_checksum
 from nnunet_mmmsca.brats.splits import FOLDS
-from nnunet_mmmsca.brats.volumes import Volume, bounding_box
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.brats.volumes import Volume
 from nnunet_mmmsca.postprocessing.thresholds import (
     CONFIDENT,
     Components,
@@ -26,7 +25,8 @@ from nnunet_mmmsca.postprocessing.thresholds import (
     whole_tumour_probability,
 )
 from nnunet_mmmsca.scoring.cross_validation import read_cross_validations
-from nnunet_mmmsca.scoring.metrics import lesion_dice, overlap_scores, region_mask
+from nnunet_mmmsca.scoring.lesions import LesionFinder, box_around, match_lesions, region_mask
+from nnunet_mmmsca.scoring.metrics import overlap_scores
 from nnunet_mmmsca.scoring.pairs import (
     Pair,
     pair_cache_key,
@@ -53,7 +53,7 @@ THRESHOLD_MEASURES = ("Dice", "Lesion-wise Dice")
 
 @dataclass(frozen=True)
 class ThresholdScores:
-    """Each measure's mean over WT, TC and ET, by case, candidate and measure."""
+    """Each measure's mean over WT, TC and ET, or over another dataset's labels, by case, candidate and measure."""
 
     cases: Sequence[str]
     scores: np.ndarray
@@ -105,26 +105,33 @@ def _best(scores: np.ndarray) -> int:
 
 
 def _try_candidates(pair: Pair) -> list[list[float]]:
-    masks = read_pair(pair)
+    masks, scheme, rule = read_pair(pair), pair.reference.scheme, pair.rule
     annotated = True if masks.annotated is None else masks.annotated
-    box = bounding_box((masks.truth | masks.predicted) != 0)
+    box = box_around((masks.truth | masks.predicted) != 0, rule.max_dilations if rule.joined_by else 0)
     truth, predicted = (np.ascontiguousarray((each * annotated)[box]) for each in (masks.truth, masks.predicted))
     tumour = _read_tumour_probability(pair.prediction, masks.stored, like=masks.reference)
-    spacing, references = masks.reference.spacing, {name: region_mask(truth, v) for name, v in REGIONS.items()}
-    components, voxel_mm3 = Components(predicted, None if tumour is None else tumour[box]), math.prod(spacing)
-    score_cache: dict[tuple[str, bytes], tuple[float, float]] = {}
+    components = Components(predicted, None if tumour is None else tumour[box], is_brats=scheme.is_brats)
+    regions, voxel_mm3 = scheme.regions, math.prod(masks.reference.spacing)
+    finder = functools.partial(LesionFinder, regions=regions, rule=rule, voxel_mm3=voxel_mm3)
+    references = {name: finder(truth, predicted=False)(name) for name in (REGIONS if scheme.is_brats else regions)}
+    known: dict[tuple[str, bytes], tuple[float, float]] = {}
 
     def scores(region: str, tissues: np.ndarray) -> tuple[float, float]:
-        mask, reference = region_mask(tissues, REGIONS[region]), references[region]
-        if (key := (region, np.packbits(mask).tobytes())) not in score_cache:
-            dice = overlap_scores(reference, mask, voxels=mask.size)["dice"]
-            score_cache[key] = dice, lesion_dice(reference, mask, spacing, pair.rule)
-        return score_cache[key]
+        """Return both measures. Where a rule leaves one undefined, removing the last false voxel scores best."""
+        mask, true = region_mask(tissues, regions[region]), references[region]
+        if (key := (region, np.packbits(mask).tobytes())) not in known:
+            found = finder(tissues, predicted=True)(region)
+            dice = overlap_scores(true.mask, found.mask, voxels=mask.size)["dice"]
+            by_lesion = match_lesions(true, found, rule.for_region(region), voxel_mm3=voxel_mm3).dice
+            known[key] = dice, dice if math.isnan(by_lesion) else by_lesion
+        return known[key]
 
     @functools.cache
     def after_removing(removed: tuple[bool, ...]) -> dict[float, list[float]]:
         """Return the scores without these components, for each threshold for enhancing tumour."""
         tissues = components.without(np.array(removed))
+        if not scheme.is_brats:
+            return dict.fromkeys(ENHANCING_MM3, np.mean([scores(name, tissues) for name in regions], axis=0).tolist())
         outer, limit = [scores("WT", tissues), scores("TC", tissues)], pair.edition.removable_mm3
         inner = {v: scores("ET", relabel_enhancing(tissues, voxels=min(v, limit) / voxel_mm3)) for v in ENHANCING_MM3}
         return {volume: np.mean([*outer, et_scores], axis=0).tolist() for volume, et_scores in inner.items()}
@@ -164,15 +171,13 @@ def _components(prediction: Mask, stored: Volume, tumour: np.ndarray | None = No
     return Components(stored.relabelled(prediction.scheme.labels, scheme=prediction.scheme.name), tumour)
 
 
-def learn_thresholds(folder: Path, *, reference: Path | None = None) -> str:
+def learn_thresholds(folder: Path, *, reference: Path | None = None, rule: str | None = None) -> str:
     """Learn thresholds from a model's finished folds, store them in its `plans.json`, and describe the gain.
 
     Example:
         learn_thresholds(Path("MMSCATrainer__nnUNetPlans__3d_fullres"))
     """
-    (model,) = read_cross_validations([folder], reference=reference)
-    if not model.scheme.is_brats:
-        raise MMSCAError(f"The labels of {folder} do not name BraTS's regions or tissues.")
+    (model,) = read_cross_validations([folder], reference=reference, rule=rule)
     pairs = list(model.pairs.values())
     model.require_same_references(reference_voxels(pairs))
     trials = ThresholdScores.of(pairs, Cache({}), title="Trying thresholds")

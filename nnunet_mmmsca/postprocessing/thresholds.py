@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -9,7 +10,7 @@ from dataclasses import asdict, dataclass
 import cc3d
 import numpy as np
 
-from nnunet_mmmsca.brats.editions import GLIOMA, METASTASES, Edition, Tissue
+from nnunet_mmmsca.brats.editions import GLIOMA, METASTASES, REGIONS, Edition, Tissue, editions_mentioned
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.folders import ModelFolder
 from nnunet_mmmsca.utils.files import JsonObject, read_json, write_json
@@ -34,7 +35,7 @@ class Thresholds:
     def __str__(self) -> str:
         uncertain = f"components under {LARGEST_UNCERTAIN_MM3} mm³"
         steps = {
-            "components of tumour under {:g} mm³ are removed, except the largest": self.component_mm3,
+            "components under {:g} mm³ are removed, except the largest": self.component_mm3,
             uncertain + " with a mean probability under {:g} are removed": self.probability,
             "enhancing tumour under {:g} mm³ becomes necrosis": self.enhancing_mm3,
         }
@@ -43,36 +44,39 @@ class Thresholds:
     @classmethod
     def stored(cls, plans: JsonObject, dataset: JsonObject) -> Thresholds | None:
         """Return a model's stored thresholds, if any, within the limits for the tumours that it was trained on."""
-        edition = METASTASES if METASTASES.name in str(dataset.get("description")) else GLIOMA
-        return cls(**plans[THRESHOLDS_KEY]).capped(edition) if THRESHOLDS_KEY in plans else None
+        editions = editions_mentioned(dataset.get("description"))
+        return cls(**plans[THRESHOLDS_KEY]).capped(GLIOMA, *editions) if THRESHOLDS_KEY in plans else None
 
     @classmethod
     def minimum(cls, each: Sequence[Thresholds]) -> Thresholds:
         return cls(*(min((vars(one)[name] for one in each), default=0) for name in vars(cls())))
 
-    def capped(self, *editions: Edition | None) -> Thresholds:
+    def capped(self, *editions: Edition) -> Thresholds:
         """Cap the thresholds so that no lesion of any of these editions is lost. A metastasis may be tiny and faint."""
-        volume = min(edition.removable_mm3 for edition in editions if edition)
-        return self.minimum([self, Thresholds(volume, volume, 0 if METASTASES in editions else CONFIDENT)])
+        volume = min(edition.removable_mm3 for edition in editions)
+        faint = any(edition.tumour == METASTASES.tumour for edition in editions)
+        return self.minimum([self, Thresholds(volume, volume, 0 if faint else CONFIDENT)])
 
     def store(self, model: ModelFolder) -> None:
         plans = read_json(model.plans_file)
         if plans.get(THRESHOLDS_KEY) != asdict(self):
             write_json(model.plans_file, plans | {THRESHOLDS_KEY: asdict(self)})
 
-    def apply(self, tissues: np.ndarray, *, voxel_mm3: float, tumour: np.ndarray | None = None) -> np.ndarray:
+    def apply(
+        self, tissues: np.ndarray, *, voxel_mm3: float, tumour: np.ndarray | None = None, is_brats: bool = True
+    ) -> np.ndarray:
         """Return the post-processed tissues. `tumour` is the probability of the whole tumour."""
         if self.component_mm3 or self.probability:
-            components = Components(tissues, tumour)
+            components = Components(tissues, tumour, is_brats=is_brats)
             tissues = components.without(components.to_remove(self, voxel_mm3=voxel_mm3))
-        return relabel_enhancing(tissues, voxels=self.enhancing_mm3 / voxel_mm3)
+        return relabel_enhancing(tissues, voxels=self.enhancing_mm3 / voxel_mm3) if is_brats else tissues
 
 
 class Components:
-    """The 26-connected components of the whole tumour. Arrays by component start with the background."""
+    """The 26-connected components of the whole tumour or foreground. Arrays by component start with the background."""
 
-    def __init__(self, tissues: np.ndarray, tumour: np.ndarray | None = None) -> None:
-        self._tissues, inside = tissues, (tissues != 0) & (tissues != Tissue.CAVITY.value)
+    def __init__(self, tissues: np.ndarray, tumour: np.ndarray | None = None, *, is_brats: bool = True) -> None:
+        self._tissues, inside = tissues, (tissues != 0) & (tissues != Tissue.CAVITY.value if is_brats else True)
         self.numbers = cc3d.connected_components(np.ascontiguousarray(inside), connectivity=26)
         numbers = self.numbers[inside]
         self._sizes = np.bincount(numbers, minlength=1)
@@ -91,7 +95,7 @@ class Components:
 
 def whole_tumour_probability(per_tissue: np.ndarray) -> np.ndarray:
     """Return the probability of the whole tumour, from that of each `Tissue`."""
-    return per_tissue[Tissue.OEDEMA] + per_tissue[Tissue.NECROSIS] + per_tissue[Tissue.ENHANCING]
+    return functools.reduce(np.add, (per_tissue[tissue] for tissue in REGIONS["WT"]))
 
 
 def relabel_enhancing(tissues: np.ndarray, *, voxels: float) -> np.ndarray:

@@ -49,6 +49,7 @@ def compare(
     folds: Sequence[int] | None = None,
     seeds: bool = False,
     allow_different_datasets: bool = False,
+    rule: str | None = None,
 ) -> Path:
     """Compare cross-validated models with the first, and return the path of `report.html`.
 
@@ -59,7 +60,7 @@ def compare(
     """
     files = OutputFiles(output / "cases.csv")
     files.require_free(["cases.csv", *_PAGES])
-    models = read_cross_validations(folders, folds=folds, reference=reference, seeds=seeds)
+    models = read_cross_validations(folders, folds=folds, reference=reference, seeds=seeds, rule=rule)
     if not allow_different_datasets:
         require_same_dataset(models)
     files.write(render_report(score_models(models, output, seeds=seeds)))

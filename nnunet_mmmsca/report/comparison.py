@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from nnunet_mmmsca.brats.editions import CAVITY, REGIONS, TISSUES
+from nnunet_mmmsca.brats.editions import REGIONS, TISSUES
+from nnunet_mmmsca.brats.scoring_rules import RULES, ScoringRule
 from nnunet_mmmsca.nnunet.folders import ModelFolder
 from nnunet_mmmsca.postprocessing.learning import ThresholdScores
 from nnunet_mmmsca.scoring.cross_validation import CrossValidation
@@ -30,7 +31,7 @@ class Comparison:
         runs: The rows of `cases.csv`.
         curves: The first seed's precision-recall curves.
         sizes: The parameters and FLOPs.
-        trials: The scores of post-processing for every seed, if the labels are BraTS's.
+        trials: The scores of post-processing for every seed.
     """
 
     repeats: dict[str, list[CrossValidation]]
@@ -62,7 +63,7 @@ class Comparison:
         if "seed" not in self.runs:
             return self.runs
         return (
-            self.runs.drop(columns="seed")
+            self.runs.drop(columns=["seed", "rule"])
             .groupby(["model", "fold", "case", "region"], sort=False, as_index=False)
             .mean()
         )
@@ -73,13 +74,27 @@ class Comparison:
 
     @cached_property
     def regions(self) -> list[str]:
-        """The scored regions: WT, TC, ET and any RC, or another dataset's own labels."""
-        return [region for region in self.scores["region"].unique() if region not in TISSUES]
+        """The scored regions: WT, TC, ET and any RC or CC, or another dataset's own labels."""
+        return [name for name in self.scores["region"].unique() if not (self.is_brats and name in TISSUES)]
+
+    @property
+    def is_brats(self) -> bool:
+        return self.baseline.scheme.is_brats
+
+    @cached_property
+    def rules(self) -> list[ScoringRule]:
+        """The scoring rules in use. A pooled dataset may have several."""
+        return [RULES[name] for name in self.runs["rule"].unique()]
+
+    @property
+    def penalties(self) -> str:
+        """The HD95 of a region that is absent from only one mask."""
+        return " or ".join(dict.fromkeys(rule.penalty_text for rule in self.rules))
 
     @cached_property
     def mean_regions(self) -> list[str]:
-        """The regions that enter a mean. The cavity is not tumour, and would score 1 in every pre-treatment case."""
-        return list(REGIONS) if self.regions == [*REGIONS, *CAVITY] else self.regions
+        """The regions that enter a mean. Most cases have no cavity or cyst, and would score 1 for those."""
+        return list(REGIONS) if self.is_brats else self.regions
 
     def by_case(self, name: str, measure: str) -> pd.DataFrame:
         """Return one row per case, in the order of `cases`, with a column for each region and one for their mean."""
@@ -130,9 +145,8 @@ def score_models(models: Sequence[CrossValidation], output: Path, *, seeds: bool
             if model.name not in repeats and scores.curves is not None:
                 curves[model.name] = scores.curves
             repeats.setdefault(model.name, []).append(model)
-            if model.scheme.is_brats:
-                tried = ThresholdScores.of(pairs, cache, title=f"Post-processing {model.name}")
-                trials.setdefault(model.name, []).append(tried)
+            tried = ThresholdScores.of(pairs, cache, title=f"Post-processing {model.name}")
+            trials.setdefault(model.name, []).append(tried)
         sizes = {name: _size(first.folder, cache) for name, (first, *_) in repeats.items()}
     return Comparison(repeats, pd.concat(tables, ignore_index=True), curves, sizes, trials)
 

@@ -91,22 +91,22 @@ def grid(losses: pd.DataFrame) -> Table:
     )
 
 
-def test_sets(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
+def test_sets(scores: pd.DataFrame, cases: pd.DataFrame, regions: Sequence[str]) -> Table:
     """Tabulate the test sets. `cases` has each case's `set`, `patient` and `seen`; `scores` has the unseen cases."""
     rows = []
     for label, set_cases in cases.groupby("set"):
         counts = [str((~set_cases["seen"]).sum()), str(set_cases["seen"].sum())]
         if set_cases["seen"].all():
             rows.append(
-                [str(label), "No score: every patient was seen in training", *counts, *[""] * (len(REGIONS) + 2)]
+                [str(label), "No score: every patient was seen in training", *counts, *[""] * (len(regions) + 2)]
             )
             continue
-        tumour = scores[(scores["set"] == label) & scores["region"].isin(REGIONS)]
+        tumour = scores[(scores["set"] == label) & scores["region"].isin(regions)]
         models = dict(list(tumour.groupby("model", sort=False)))
         by_seed = {name: model_rows.pivot_table("dice", "case", "folder") for name, model_rows in models.items()}
         baseline, ensembles = next(iter(models)), set_cases.assign(fold=0)  # A seed's folds are one ensemble.
         for name, model_rows in models.items():
-            dice = model_rows.groupby("region")["dice"].mean()[list(REGIONS)]
+            dice = model_rows.groupby("region")["dice"].mean()[list(regions)]
             difference = None
             if name != baseline:
                 difference = paired_difference(by_seed[name], by_seed[baseline], ensembles, comparisons=len(models) - 1)
@@ -121,11 +121,11 @@ def test_sets(scores: pd.DataFrame, cases: pd.DataFrame) -> Table:
             )
     return Table(
         "Test sets",
-        "Dice in WT, TC and ET, and their mean, of each model's ensemble of the folds above, "
+        "Dice in each region, and their mean, of each model's ensemble of the folds above, "
         "tiled and without post-processing. Cases of a patient in "
         "the cross-validation are left out. An interval needs at least two seeds of both models. "
         "test.csv has every measure.",
-        ["Edition", "Model", "Cases", "Left out", *REGIONS, MEAN, "Against the baseline"],
+        ["Edition", "Model", "Cases", "Left out", *regions, MEAN, "Against the baseline"],
         rows,
         text_columns=2,
     )

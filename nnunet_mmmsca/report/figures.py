@@ -22,7 +22,7 @@ from matplotlib.ticker import MaxNLocator
 
 from nnunet_mmmsca.brats.labels import Mask
 from nnunet_mmmsca.brats.volumes import LPS, Volume, bounding_box
-from nnunet_mmmsca.inference.overlay import draw_slice, tissue_colours
+from nnunet_mmmsca.inference.overlay import draw_slice, label_colours
 from nnunet_mmmsca.report.comparison import MEAN, Comparison
 
 WIDTH_INCHES = 8.5
@@ -165,7 +165,7 @@ def hd95_distribution(comparison: Comparison) -> RenderedFigure:
     first.set_yscale("symlog", linthresh=1, linscale=0.3)
     first.set_yticks(ticks := [0, 1, 3, 10, 30, 100, 374], map(str, ticks))
     first.set(ylabel="HD95 (mm)", ylim=(-0.3, 500))
-    caption = "On a logarithmic axis. A case at 374 mm lacks the region in one of its two masks."
+    caption = f"On a logarithmic axis. A region that is absent from only one mask counts {comparison.penalties}."
     return RenderedFigure.of(figure, "hd95", "Distribution of HD95", caption)
 
 
@@ -181,7 +181,7 @@ def dice_against_size(comparison: Comparison) -> RenderedFigure:
         panel.set(xlabel="Reference volume (ml)", xlim=(-0.2, max(1000, panel.dataLim.xmax)), ylim=(-0.03, 1.03))
     axes[0].set_ylabel("Dice")
     add_legend(figure, model_colours(comparison.names))
-    return RenderedFigure.of(figure, "dice_against_size", "Dice against tumour size", "Each dot is one case and model.")
+    return RenderedFigure.of(figure, "dice_against_size", "Dice against size", "Each dot is one case and model.")
 
 
 def learning_curves(comparison: Comparison) -> RenderedFigure | None:
@@ -236,7 +236,7 @@ def _distribution(comparison: Comparison, measure: str) -> tuple[Figure, Axes]:
             _swarm(panel, position, scores[region], colour)
             hidden = {"linewidth": 0}
             panel.boxplot(
-                scores[region],
+                scores[region].dropna(),
                 positions=[position],
                 widths=0.6,
                 showfliers=False,
@@ -268,7 +268,7 @@ def _over_training(comparison: Comparison, plots: dict[str, tuple[str, str]]) ->
 
 
 def overlays(comparison: Comparison) -> RenderedFigure:
-    dice = pd.DataFrame({name: comparison.by_case(name, "dice").iloc[:, -1] for name in comparison.names})
+    dice = pd.DataFrame({name: comparison.by_case(name, "dice").iloc[:, -1] for name in comparison.names}).fillna(1)
     order = dice.mean(axis=1).sort_values(ascending=False, kind="stable").index
     chosen = {"Best": order[0], "Median": order[len(order) // 2], "Worst": order[-1]}
     rows, columns = _layout(1 + len(comparison.names))
@@ -279,10 +279,10 @@ def overlays(comparison: Comparison) -> RenderedFigure:
     ]
     caption = (
         "Cases are ranked by their mean Dice over regions and models. Shown is the axial slice with the most reference "
-        "tumour, on FLAIR where there is one." + ("" if all(scans) else " The scans were not found in nnUNet_raw.")
+        "foreground, on FLAIR or else the first channel."
+        + ("" if all(scans) else " The scans were not found in nnUNet_raw.")
     )
-    if (scheme := comparison.baseline.references[order[0]].scheme).is_brats:
-        add_legend(figure, tissue_colours(cavity=scheme.has_cavity))
+    add_legend(figure, label_colours(comparison.baseline.references[order[0]].scheme))
     return RenderedFigure.of(figure, "overlays", "Best, median and worst case", caption)
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from nnunet_mmmsca.brats.dataset_json import ABSENT_KEY, UNPREPARED_KEY, read_conversion
-from nnunet_mmmsca.brats.patients import find_leaks
+from nnunet_mmmsca.brats.dataset_json import ABSENT_KEY, MAPPED_KEY, UNPREPARED_KEY, read_conversion
+from nnunet_mmmsca.brats.patients import HIDDEN_VISITS, MAPPING_ADVICE, find_leaks
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import format_names
 from nnunet_mmmsca.nnunet.config import Schedule
@@ -104,6 +104,9 @@ def _data_cautions(comparison: Comparison) -> Iterator[str]:
     models, baseline, cases = comparison.models, comparison.baseline, set(comparison.cases.index)
     if any(model.folder.dataset.get("synthetic") for model in models):
         yield "The data is synthetic. These scores show that the pipeline runs, and nothing about real scans."
+    hidden = {edition.name for edition in HIDDEN_VISITS} & set(comparison.cases["edition"])
+    if hidden and not baseline.folder.dataset.get(MAPPED_KEY):
+        yield MAPPING_ADVICE
     if baseline.splits and (leaked := find_leaks(baseline.splits, baseline.recorded_patients)):
         yield f"The folds leak patients, in {len(leaked)} places, which inflates the scores. {leaked[0]}"
     if baseline.raw_dataset and (skipped := read_conversion(baseline.raw_dataset)["skipped"]):

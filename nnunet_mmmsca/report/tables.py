@@ -42,11 +42,15 @@ def differences(comparison: Comparison) -> Table:
 
 
 def dice(comparison: Comparison) -> Table:
+    left_out = [region for region in comparison.regions if region not in comparison.mean_regions]
+    absent = {
+        "has no score" if rule.one_to_one else "scores 1, where nnU-Net's summary.json leaves it out"
+        for rule in comparison.rules
+    }
     return Table(
         "Dice",
-        ("" if comparison.mean_regions == comparison.regions else "Mean leaves out RC. ")
-        + "The mean over all cases. A region that is absent from both masks scores 1, as in BraTS. nnU-Net's "
-        "summary.json leaves such cases out, so its ET mean can differ from this one.",
+        (f"Mean leaves out {' and '.join(left_out)}. " if left_out else "")
+        + f"The mean over all cases. A region that is absent from both masks {' or '.join(sorted(absent))}.",
         ["Model", *comparison.regions, MEAN],
         [[name, *format_numbers(comparison.by_case(name, "dice").mean())] for name in comparison.names],
     )
@@ -56,7 +60,9 @@ def hd95(comparison: Comparison) -> Table:
     by_model = {name: comparison.by_case(name, "hd95")[comparison.regions] for name in comparison.names}
     return Table(
         "HD95",
-        "In millimetres: the mean, and in brackets the median. A region that is absent from only one mask counts 374.",
+        "In millimetres: the mean, and in brackets the median. A region that is absent from only one mask counts "
+        f"{comparison.penalties}."
+        + (" The rule of 2026 counts voxels." if any(rule.one_to_one for rule in comparison.rules) else ""),
         ["Model", *comparison.regions],
         [[name, *(f"{c.mean():.1f} ({c.median():.1f})" for _, c in table.items())] for name, table in by_model.items()],
     )
@@ -66,10 +72,11 @@ def lesions(comparison: Comparison) -> Table:
     groups = _by_region(comparison, comparison.regions)
     return Table(
         "Lesion-wise scores",
-        "As in BraTS 2023: every missed or false lesion counts Dice 0 and HD95 374 mm. Lesions are summed over cases.",
+        "".join(f"By the rule of BraTS {rule.name}, {rule.summary}. " for rule in comparison.rules)
+        + "Lesions are summed over cases.",
         ["Region", "Model", "Dice", "HD95 (mm)", "Found", "Missed", "False"],
         [
-            [*keys, f"{rows['lesion_dice'].mean():.3f}", f"{rows['lesion_hd95'].mean():.1f}"]
+            [*keys, format_number(rows["lesion_dice"].mean(), 3), format_number(rows["lesion_hd95"].mean(), 1)]
             + [f"{rows[f'lesions_{kind}'].sum():.0f}" for kind in ("found", "missed", "false")]
             for keys, rows in groups
         ],
@@ -104,11 +111,13 @@ def postprocessing(comparison: Comparison) -> Table:
                 against,
             ]
         )
+    steps = "small components are removed"
+    if comparison.is_brats:
+        steps = "small or uncertain components are removed and a tiny enhancing region is relabelled"
     return Table(
         "With post-processing",
-        "Means over WT, TC and ET after small or uncertain components are removed and a tiny enhancing region is "
-        "relabelled. Each model's thresholds for a fold were chosen on its other folds. Nothing else in this report "
-        "is post-processed.",
+        f"Means over {', '.join(comparison.mean_regions)} after {steps}. Each model's thresholds for a fold were "
+        "chosen on its other folds. Nothing else in this report is post-processed.",
         ["Measure", "Model", "Before", "After", "Gain in points", "After, against the baseline"],
         rows,
         text_columns=2,
@@ -119,7 +128,8 @@ def overlap(comparison: Comparison) -> Table:
     measures = {"dice": 3, "iou": 3, "precision": 3, "sensitivity": 3, "specificity": 4, "surface_dice": 3}
     return Table(
         "Overlap",
-        "Means over cases. Surface Dice has a tolerance of 1 mm. Of the BraTS classes, NCR is necrosis and ED oedema.",
+        "Means over cases. Surface Dice has a tolerance of 1 mm."
+        + (" Of the BraTS classes, NCR is necrosis and ED oedema." if comparison.is_brats else ""),
         ["Region", "Model", "Dice", "IoU", "Precision", "Sensitivity", "Specificity", "Surface Dice"],
         [
             [*keys, *(format_number(rows[measure].mean(), digits) for measure, digits in measures.items())]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections import Counter
@@ -13,7 +14,7 @@ from pathlib import Path, PureWindowsPath
 import pandas as pd
 
 from nnunet_mmmsca.brats.dataset_json import PATIENTS_KEY, SOURCES_FILE, declared_regions
-from nnunet_mmmsca.brats.editions import MASK_SUFFIX, Regions, edition_named, edition_of, official_name
+from nnunet_mmmsca.brats.editions import Regions, edition_named, edition_of, official_name, rule_named
 from nnunet_mmmsca.brats.labels import Mask, find_masks
 from nnunet_mmmsca.brats.names import grade_of
 from nnunet_mmmsca.brats.patients import PatientIndex
@@ -46,6 +47,7 @@ class CrossValidation:
         folds: The folds that are compared.
         baseline: The model whose references and patients it shares, unless it is the baseline itself.
         reference_folder: Where the user says that the references are.
+        rule: The year or edition whose scoring rule applies, in place of each case's own.
     """
 
     name: str
@@ -54,6 +56,7 @@ class CrossValidation:
     folds: Sequence[int] = ()
     baseline: CrossValidation | None = None
     reference_folder: Path | None = None
+    rule: str | None = None
 
     @cached_property
     def scheme(self) -> LabelScheme:
@@ -132,7 +135,7 @@ class CrossValidation:
                 f"{download} has no mask for {len(missing)} of the {len(self.predictions)} cases, such as {missing[0]}."
             )
         references = {case: masks[official_name(case)] for case in self.predictions}
-        if self.scheme.has_cavity:  # Editions with and without a resection cavity may be pooled.
+        if self.scheme.extra_regions:  # Editions with and without a cavity or a cyst may be pooled.
             return {
                 case: replace(mask, scheme=replace(mask.scheme, regions=self.scheme.regions))
                 for case, mask in references.items()
@@ -142,7 +145,10 @@ class CrossValidation:
     @cached_property
     def pairs(self) -> dict[str, Pair]:
         scheme = LabelScheme.of_predictions(self.folder.dataset)
-        return {case: Pair(case, self.references[case], Mask(p.path, scheme)) for case, p in self.predictions.items()}
+        return {
+            case: Pair(case, self.references[case], Mask(prediction.path, scheme), self.rule)
+            for case, prediction in self.predictions.items()
+        }
 
     def require_same_references(self, voxels: Mapping[tuple[str, str], int]) -> None:
         """Refuse references whose voxel counts, by case and region, differ from those in nnU-Net's validation."""
@@ -205,13 +211,20 @@ class CrossValidation:
         channel = next((int(number) for number, name in names.items() if name.lower() in ("flair", "t2f")), 0)
         name = f"{case}_{channel:04d}{self.folder.dataset['file_ending']}"
         paths = [raw / "imagesTr" / name for raw in (mask.parent.parent, *self.folder.dataset_folders("nnUNet_raw"))]
-        if (edition := edition_of(case)) and edition.suffixes and MASK_SUFFIX in mask.name:
-            paths.append(mask.with_name(mask.name.replace(MASK_SUFFIX, edition.suffixes[-1])))
+        if (edition := edition_of(case)) and edition.suffixes:
+            paths += mask.parent.glob(
+                glob.escape(edition.file_name(case, edition.suffixes[-1])).removesuffix(".gz") + "*"
+            )
         return next((path for path in paths if path.is_file()), None)
 
 
 def read_cross_validations(
-    paths: Sequence[Path], *, folds: Sequence[int] | None = None, reference: Path | None = None, seeds: bool = False
+    paths: Sequence[Path],
+    *,
+    folds: Sequence[int] | None = None,
+    reference: Path | None = None,
+    seeds: bool = False,
+    rule: str | None = None,
 ) -> list[CrossValidation]:
     """Read the `folds` of each model, or else those that all have finished. The first model is the baseline.
 
@@ -219,6 +232,8 @@ def read_cross_validations(
     """
     if not paths:
         raise MMSCAError("Name at least one results folder.")
+    if rule:
+        rule_named(rule)
     folders = [ModelFolder.open(Path(os.path.abspath(path))) for path in paths]  # noqa: PTH100 (a link keeps its name)
     if folders[0].is_ensemble:
         raise MMSCAError(f"{folders[0].path} is an ensemble and records no folds. Name a trained model first.")
@@ -229,7 +244,7 @@ def read_cross_validations(
     for name, repeats in zip(_names([first for first, *_ in groups.values()]), groups.values(), strict=True):
         for folder in repeats:
             finished = _ensemble_folds(folder, models[0]) if folder.is_ensemble else _finished_folds(folder)
-            models.append(CrossValidation(name, folder, finished))
+            models.append(CrossValidation(name, folder, finished, rule=rule))
     shared = _shared_folds(models, folds)
     baseline = replace(models[0], folds=shared, reference_folder=reference)
     models = [baseline, *(replace(model, folds=shared, baseline=baseline) for model in models[1:])]

@@ -1,10 +1,12 @@
 """`mmsca evaluate`: score a folder of predicted masks against a folder of references, and write a CSV table."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
+from nnunet_mmmsca.brats.editions import rule_named
 from nnunet_mmmsca.brats.labels import find_masks
 from nnunet_mmmsca.brats.names import image_stem
 from nnunet_mmmsca.brats.sources import Source, open_sources
@@ -25,6 +27,7 @@ def evaluate(
     reference_labels: str | None = None,
     prediction_labels: str | None = None,
     chill: bool = False,
+    rule: str | None = None,
 ) -> pd.DataFrame:
     """Score every prediction, write one row per case and region to `output`, and return that table.
 
@@ -33,13 +36,15 @@ def evaluate(
     """
     if output.suffix.lower() != ".csv" or output.is_dir():
         raise MMSCAError(f"The output is a .csv file, not {output}.")
+    if rule:
+        rule_named(rule)
     files = OutputFiles(output)
     files.require_free([output.name])
     with open_sources([reference, prediction], output=output) as sources, cache_beside(output) as cache:
         pairs = pair_masks(
             *sources, reference_labels=reference_labels, prediction_labels=prediction_labels, chill=chill
         )
-        scores = score_pairs(pairs, cache)
+        scores = score_pairs([replace(pair, wanted_rule=rule) for pair in pairs], cache)
     tables = {output.name: scores.cases, f"{output.stem}_precision_recall.csv": scores.curves}
     files.write({name: to_csv(table).encode() for name, table in tables.items() if table is not None})
     return scores.cases
@@ -61,7 +66,7 @@ def pair_masks(
         bool(image_stem(s.path.name)) and s.path.is_file() for s in (reference, prediction)
     )
     if one_reference and one_prediction:
-        return [Pair(*references.popitem(), *predictions.values())]
+        return [Pair(*references.popitem(), predictions.popitem()[1])]
     if unknown := predictions.keys() - references.keys():
         raise MMSCAError(f"{reference.given} has no reference for {format_names(unknown)}.")
     if (missing := references.keys() - predictions.keys()) and not one_prediction:
@@ -76,4 +81,5 @@ def pair_masks(
 def summarise(cases: pd.DataFrame) -> str:
     means = cases.groupby("region", sort=False)[["dice", "hd95", "lesion_dice", "lesion_hd95"]].mean()
     table = means.rename_axis(None).to_string(float_format="{:.3f}".format, na_rep="")
-    return f"Cases: {cases['case'].nunique()}. Their means:\n{table}"
+    rules = ", ".join(cases["rule"].unique())
+    return f"Cases: {cases['case'].nunique()}. Their means, by the rule of BraTS {rules}:\n{table}"

@@ -1,31 +1,17 @@
 """Segmentation metrics of one case: overlap, surface distance, lesion-wise scores and probability scores."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import cc3d
 import numpy as np
 import pandas as pd
-from scipy.ndimage import find_objects
-from scipy.spatial import KDTree
-from surface_distance.lookup_tables import create_table_neighbour_code_to_surface_area
 
-from nnunet_mmmsca.brats.editions import BRATS_REGIONS, TISSUES, LesionRule, Regions, Tissue
-from nnunet_mmmsca.brats.volumes import bounding_box
+from nnunet_mmmsca.brats.editions import BRATS_REGIONS, REGIONS, TISSUES, Regions, Tissue
+from nnunet_mmmsca.brats.scoring_rules import GLIOMA_2023, ScoringRule
+from nnunet_mmmsca.scoring.lesions import LesionFinder, Lesions, box_around, match_lesions, region_mask
+from nnunet_mmmsca.scoring.surfaces import Spacing, SurfaceScores, surface_scores
 from nnunet_mmmsca.utils.files import JsonObject
-
-Spacing = tuple[float, ...]
-
-MISSED_HD95_MM = 374.0  # BraTS's penalty: the diagonal of its 240 × 240 × 155 mm volume.
-TOLERANCE_MM = 1.0
-
-_areas = functools.lru_cache(create_table_neighbour_code_to_surface_area)
-
-
-LesionMatch = tuple[np.ndarray, np.ndarray]  # A lesion and what was predicted for it, within a box around both.
-
 
 BINS = 100
 SMALLEST_PROBABILITY = 1e-7
@@ -38,7 +24,9 @@ SCORE_COLUMNS = [
     *("lesion_dice", "lesion_hd95", "lesions_found", "lesions_missed", "lesions_false"),
     *("reference_voxels", "predicted_voxels", "reference_ml", "predicted_ml"),
     *("accuracy", "mean_iou", "cross_entropy"),
+    *("surface_dice_05", "lesion_surface_dice", "lesion_surface_dice_05", "rule"),
 ]
+_UNDEFINED_IF_ABSENT = ("dice", "iou", "precision", "sensitivity")
 
 
 def overlap_scores(reference: np.ndarray, prediction: np.ndarray, *, voxels: int) -> dict[str, float]:
@@ -70,124 +58,6 @@ def dice_by_region(
         name: [region_mask(labels, values) for labels in (reference, prediction)] for name, values in regions.items()
     }
     return {name: overlap_scores(*pair, voxels=reference.size)["dice"] for name, pair in masks.items()}
-
-
-def region_mask(labels: np.ndarray, values: Sequence[int]) -> np.ndarray:
-    mask = np.zeros_like(labels, bool)
-    for value in values:  # For a few values this is several times as fast as np.isin.
-        mask |= labels == int(value)
-    return mask
-
-
-@dataclass(frozen=True)
-class SurfaceScores:
-    hd95: float
-    surface_dice: float
-
-
-def surface_scores(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing) -> SurfaceScores:
-    """Return HD95 in the worse direction, and the share of both surfaces within `TOLERANCE_MM` of the other."""
-    present = bool(reference.any()), bool(prediction.any())
-    if not all(present):
-        return SurfaceScores(MISSED_HD95_MM, 0.0) if any(present) else SurfaceScores(0.0, 1.0)
-    (first, first_areas), (second, second_areas) = _surface(reference, spacing), _surface(prediction, spacing)
-    directions = (_nearest(first, second), first_areas), (_nearest(second, first), second_areas)
-    close = sum(areas[distances <= TOLERANCE_MM + 1e-9].sum() for distances, areas in directions)
-    return SurfaceScores(
-        hd95=max(_percentile_95(*direction) for direction in directions),
-        surface_dice=float(close / (first_areas.sum() + second_areas.sum())),
-    )
-
-
-def _surface(mask: np.ndarray, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
-    """Return the surface elements' positions and areas: one at each corner whose eight voxels (its code) differ."""
-    box = bounding_box(mask)
-    codes = np.pad(mask[box], 1).view(np.uint8)
-    codes = codes[:, :, :-1] * 2 + codes[:, :, 1:]
-    codes = codes[:, :-1] * 4 + codes[:, 1:]
-    codes = codes[:-1] * 16 + codes[1:]
-    where = np.flatnonzero((codes != 0) & (codes != 255))
-    corners = np.stack(np.unravel_index(where, codes.shape), axis=1) + [side.start for side in box]
-    return corners * spacing, _areas(spacing)[codes.ravel()[where]]
-
-
-def _nearest(points: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return KDTree(others, leafsize=32, balanced_tree=False, compact_nodes=False).query(points)[0]
-
-
-def _percentile_95(distances: np.ndarray, areas: np.ndarray) -> float:
-    order = np.argsort(distances)
-    share = np.cumsum(areas[order]) / areas.sum()
-    return float(distances[order[np.searchsorted(share, 0.95)]])
-
-
-def lesion_scores(
-    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule
-) -> dict[str, float]:
-    matches, false_lesions = _match_lesions(reference, prediction, spacing, rule)
-    total, found = len(matches) + false_lesions, sum(bool(match.any()) for _, match in matches)
-    hd95 = sum(surface_scores(lesion, match, spacing).hd95 for lesion, match in matches)
-    return {
-        "lesion_dice": _mean_dice(matches, false_lesions),
-        "lesion_hd95": (hd95 + false_lesions * MISSED_HD95_MM) / total if total else 0.0,
-        "lesions_found": found,
-        "lesions_missed": len(matches) - found,
-        "lesions_false": false_lesions,
-    }
-
-
-def lesion_dice(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule) -> float:
-    return _mean_dice(*_match_lesions(reference, prediction, spacing, rule))
-
-
-def _mean_dice(matches: list[LesionMatch], false_lesions: int) -> float:
-    dice = [overlap_scores(lesion, match, voxels=lesion.size)["dice"] for lesion, match in matches]
-    return sum(dice) / (len(dice) + false_lesions) if dice or false_lesions else 1.0
-
-
-def _match_lesions(
-    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, rule: LesionRule
-) -> tuple[list[LesionMatch], int]:
-    """Match each reference lesion to the predicted components that touch its dilated mask, and count the rest.
-
-    A lesion that is too small is left out with whatever matched it. Any other component is a false lesion.
-    """
-    zones = cc3d.connected_components(dilate(reference, rule.dilations), connectivity=26)
-    components, count = cc3d.connected_components(prediction, connectivity=26, return_N=True)
-    matched, matches, boxes = np.zeros(count + 1, bool), [], find_objects(components)
-    for number, zone_box in enumerate(find_objects(zones), start=1):
-        zone = zones[zone_box] == number
-        touching = np.unique(components[zone_box][zone & prediction[zone_box]])
-        matched[touching] = True
-        if np.count_nonzero(zone & reference[zone_box]) * math.prod(spacing) > rule.ignored_up_to_mm3:
-            box = _enclosing_box([zone_box, *(boxes[component - 1] for component in touching)])
-            lesion = (zones[box] == number) & reference[box]
-            matches.append((lesion, np.isin(np.arange(count + 1), touching)[components[box]]))
-    return matches, int(count - matched.sum())
-
-
-def dilate(mask: np.ndarray, times: int) -> np.ndarray:
-    """Dilate by the 18-neighbourhood (a 3 × 3 square in each plane), using shifts, which are far faster than SciPy."""
-    box = tuple(slice(max(0, side.start - times), side.stop + times) for side in bounding_box(mask))
-    grown = mask[box]
-    for _ in range(times):
-        along_x = _dilate_along(grown, 0)
-        grown = _dilate_along(along_x, 1) | _dilate_along(along_x | _dilate_along(grown, 1), 2)
-    result = np.zeros_like(mask)
-    result[box] = grown
-    return result
-
-
-def _dilate_along(mask: np.ndarray, axis: int) -> np.ndarray:
-    result = mask.copy()
-    source, target = mask.swapaxes(0, axis), result.swapaxes(0, axis)
-    target[1:] |= source[:-1]
-    target[:-1] |= source[1:]
-    return result
-
-
-def _enclosing_box(boxes: list[tuple[slice, ...]]) -> tuple[slice, ...]:
-    return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))
 
 
 def cross_entropy(probabilities: np.ndarray, reference: np.ndarray) -> float:
@@ -223,7 +93,7 @@ def score_case(
     *,
     spacing: Spacing,
     regions: Regions = BRATS_REGIONS,
-    rule: LesionRule = LesionRule(),  # noqa: B008 (frozen)
+    rule: ScoringRule = GLIOMA_2023,
     annotated: np.ndarray | None = None,
     probabilities: np.ndarray | None = None,
 ) -> CaseScores:
@@ -235,18 +105,58 @@ def score_case(
     histograms: dict[str, Histogram] = {}
     if probabilities is not None:
         case_scores["cross_entropy"], histograms = _probability_scores(probabilities, reference, annotated, regions)
-    box = bounding_box((reference | prediction) != 0)
+    penalty = rule.penalty or math.hypot(*reference.shape)
+    box = box_around((reference | prediction) != 0, rule.max_dilations if rule.joined_by else 0)
     reference, prediction = np.ascontiguousarray(reference[box]), np.ascontiguousarray(prediction[box])
     case_scores |= _class_scores(reference, prediction, regions, voxels=voxels)
-    rows = []
+    rows, voxel_mm3 = [], math.prod(spacing)
+    find_true = LesionFinder(reference, regions, rule, voxel_mm3=voxel_mm3, predicted=False)
+    find_predicted = LesionFinder(prediction, regions, rule, voxel_mm3=voxel_mm3, predicted=True)
     for name, values in regions.items():
-        true, predicted = region_mask(reference, values), region_mask(prediction, values)
-        row = overlap_scores(true, predicted, voxels=voxels)
-        row |= {f"{kind}_ml": row[f"{kind}_voxels"] * math.prod(spacing) / 1000 for kind in ("reference", "predicted")}
-        if name not in TISSUES:
-            row |= vars(surface_scores(true, predicted, spacing)) | lesion_scores(true, predicted, spacing, rule)
-        rows.append({"region": name, **row, **case_scores})
+        row = overlap_scores(region_mask(reference, values), region_mask(prediction, values), voxels=voxels)
+        volumes = {f"{kind}_voxels": row[f"{kind}_voxels"] for kind in ("reference", "predicted")}
+        volumes |= {name.replace("voxels", "ml"): count * voxel_mm3 / 1000 for name, count in volumes.items()}
+        if rule.scores_tissues or name not in TISSUES or not regions.keys() >= REGIONS.keys():
+            true, predicted = find_true(name), find_predicted(name)
+            if rule.prediction_filter:
+                row = overlap_scores(true.mask, predicted.mask, voxels=voxels)
+            row |= _whole_region_scores(true.mask, predicted.mask, spacing, rule, penalty)
+            row |= _lesion_scores(true, predicted, spacing, rule.for_region(name), penalty)
+        rows.append({"region": name, **row, **volumes, **case_scores, "rule": rule.name})
     return CaseScores(rows, histograms)
+
+
+def _whole_region_scores(
+    true: np.ndarray, predicted: np.ndarray, spacing: Spacing, rule: ScoringRule, penalty: float
+) -> dict[str, float]:
+    """Return the surface scores, and NaN for any score that the rule leaves undefined."""
+    if (true & predicted).any() if rule.one_to_one else true.any() and predicted.any():
+        in_voxels = rule.surfaces == "voxels"  # That scorer is given the spacing only for single lesions.
+        scores = surface_scores(true, predicted, (1.0,) * len(spacing) if in_voxels else spacing, rule)
+    elif true.any() or predicted.any():
+        scores = SurfaceScores(penalty, 0, 0)
+    elif rule.one_to_one:
+        return dict.fromkeys((*_UNDEFINED_IF_ABSENT, *vars(SurfaceScores(0, 0, 0))), math.nan)
+    else:
+        scores = SurfaceScores(0, 1, 1)
+    return vars(scores)
+
+
+def _lesion_scores(
+    true: Lesions, predicted: Lesions, spacing: Spacing, rule: ScoringRule, penalty: float
+) -> dict[str, float]:
+    matches = match_lesions(true, predicted, rule, voxel_mm3=math.prod(spacing))
+    as_scored = spacing[::-1] if rule.surfaces == "voxels" else spacing  # That scorer reverses the axes, not the sizes.
+    surfaces = [surface_scores(*pair, as_scored, rule) for pair in matches.pairs]
+    return {
+        "lesion_dice": matches.dice,
+        "lesion_hd95": matches.mean([each.hd95 for each in surfaces], worst=penalty, best=0),
+        "lesion_surface_dice": matches.mean([each.surface_dice for each in surfaces], worst=0, best=1),
+        "lesion_surface_dice_05": matches.mean([each.surface_dice_05 for each in surfaces], worst=0, best=1),
+        "lesions_found": matches.found,
+        "lesions_missed": matches.missed,
+        "lesions_false": matches.false,
+    }
 
 
 def _class_scores(reference: np.ndarray, prediction: np.ndarray, regions: Regions, *, voxels: int) -> dict[str, float]:

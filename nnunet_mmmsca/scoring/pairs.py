@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from nnunet_mmmsca.brats.dataset_json import dataset_folder
-from nnunet_mmmsca.brats.editions import GLIOMA, Edition, LesionRule, edition_of
+from nnunet_mmmsca.brats.editions import GLIOMA, Edition, edition_of, rule_named
 from nnunet_mmmsca.brats.labels import Mask
 from nnunet_mmmsca.brats.schemes import LabelScheme
+from nnunet_mmmsca.brats.scoring_rules import ScoringRule
 from nnunet_mmmsca.brats.volumes import RAS, Volume, bounding_box
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.scoring.metrics import SCORE_COLUMNS, CaseScores, precision_recall, region_mask, score_case
+from nnunet_mmmsca.scoring.lesions import region_mask
+from nnunet_mmmsca.scoring.metrics import SCORE_COLUMNS, CaseScores, precision_recall, score_case
 from nnunet_mmmsca.utils.cache import Cache, file_digest
 from nnunet_mmmsca.utils.files import read_json
 from nnunet_mmmsca.utils.parallel import map_cases
@@ -28,6 +30,7 @@ class Pair:
     case: str
     reference: Mask
     prediction: Mask
+    wanted_rule: str | None = None  # A year or an edition, in place of the case's own.
 
     @property
     def name(self) -> str:
@@ -39,8 +42,8 @@ class Pair:
         return self.reference.edition or edition_of(self.case) or GLIOMA
 
     @property
-    def rule(self) -> LesionRule:
-        return self.edition.lesions
+    def rule(self) -> ScoringRule:
+        return rule_named(self.wanted_rule, task=self.edition.task) if self.wanted_rule else self.edition.rule
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def read_pair(pair: Pair) -> LoadedPair:
             f"{pair.prediction.path} has the labels {pred_scheme.regions}, but its reference {ref_scheme.regions}."
         )
     reference, stored = Volume.read(pair.reference.path), Volume.read(pair.prediction.path)
-    predicted = stored.on_grid_of(reference).relabelled(pred_scheme.labels, scheme=pred_scheme.name)
+    predicted = stored.on_grid_of(reference).relabelled(pred_scheme.labels_within(ref_scheme), scheme=pred_scheme.name)
     truth = reference.relabelled(ref_scheme.labels, scheme=ref_scheme.name)
     return LoadedPair(
         reference, stored, truth, predicted, None if ref_scheme.ignored is None else truth != ref_scheme.ignored

@@ -60,8 +60,13 @@ def paired_difference(ours: CaseValues, theirs: CaseValues, cases: pd.DataFrame,
 
     `cases` has the `fold` and the `patient` of each case. One seed gives a t-interval on the folds' means. With more,
     the variances between each fold's seeds and between the patients are added, which has more degrees of freedom.
+
+    A Dice of NaN is a region that was rightly left out. It counts as 1 if any run scored that case.
     """
     models = [pd.DataFrame(scores) for scores in (ours, theirs)]
+    models = [scores.reindex(models[0].index.union(models[1].index)) for scores in models]
+    scored = models[0].notna().any(axis=1) | models[1].notna().any(axis=1)
+    models = [scores[scored].fillna(1) for scores in models]
     gain = models[0].mean(axis=1) - models[1].mean(axis=1)
     folds, patients = (cases[column][gain.index] for column in ("fold", "patient"))
     mean, seeds, fold_count = float(gain.mean()), min(len(scores.columns) for scores in models), folds.nunique()
@@ -113,7 +118,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 def mean_ranks(scores: pd.DataFrame, *, overlap: str, distance: str) -> pd.Series:
     """As in BraTS, rank the models in every case, region and measure, then average. Tied models share their ranks."""
     groups = scores.groupby(["case", "region"])
-    ranks = (groups[overlap].rank(ascending=False) + groups[distance].rank()) / 2
+    ranks = (groups[overlap].rank(ascending=False, na_option="top") + groups[distance].rank(na_option="top")) / 2
     return ranks.groupby(scores["model"], sort=False).mean()
 
 
@@ -123,4 +128,4 @@ def format_difference(difference: Difference, unit: str = "") -> str:
 
 
 def format_points(dice: float) -> str:
-    return f"{100 * dice:+.2f}".replace("-", "−")
+    return "" if math.isnan(dice) else f"{100 * dice:+.2f}".replace("-", "−")

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from nnunet_mmmsca.brats.cases import Case, FoundCases, find_labelled
-from nnunet_mmmsca.brats.checks import require_prepared
-from nnunet_mmmsca.brats.editions import Tissue
+from nnunet_mmmsca.brats.editions import values_by_tissue
 from nnunet_mmmsca.brats.options import ConversionOptions
-from nnunet_mmmsca.brats.scans import read_labelled
+from nnunet_mmmsca.brats.scans import read_labelled, require_prepared_case
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.errors import MMSCAError, format_names, raise_if_any
 from nnunet_mmmsca.inference.model import TrainedModel
@@ -61,11 +60,15 @@ def adapt(
 
 def find_cases(sources: Sequence[Source], model: TrainedModel, options: ConversionOptions) -> FoundCases:
     require_named_sequences(model)
+    if not model.is_brats:
+        raise MMSCAError(f"Only a model of BraTS's tissues can be adapted, and this one has {model.scheme.describe()}.")
     allow_missing = model.is_robust or len(model.channels) < 4
     found = find_labelled(sources, replace(options, allow_missing=allow_missing)).for_training()
     raise_if_any(list(found.problems.values()))
     if not found.cases:
-        raise MMSCAError("The sources hold no case with a mask, and adapting needs them.")
+        raise MMSCAError(found.why_no_mask())
+    if others := [case.name for case in found.cases if case.as_is]:
+        raise MMSCAError(f"The masks of {format_names(others, limit=3)} do not have BraTS's tissues.")
     if left_out := [*found.unlabelled, *found.held_out]:
         log.warning(
             "Leaving out %d cases that have no mask or are held out: %s.", len(left_out), format_names(left_out)
@@ -134,8 +137,7 @@ def _recipe(model: TrainedModel, epochs: int | None) -> dict[str, float]:
 
 def _save(model: TrainedModel, case: Case, stem: Path, *, allow_unprepared: bool) -> None:
     scan, tissues = read_labelled(case)
-    require_prepared(scan, allow=allow_unprepared)
+    require_prepared_case(case, scan, allow=allow_unprepared)
     if (missing := [name for name in model.channels if name not in scan]) and not model.is_robust:
         raise MMSCAError(f"{case.name} lacks {', '.join(missing)}, which the model needs.")
-    value_of = {tissue: value for value, tissue in sorted(model.scheme.labels.items(), reverse=True)}
-    model.save(scan, np.array([value_of.get(tissue, 0) for tissue in Tissue], np.uint8)[tissues], stem)
+    model.save(scan, np.array(values_by_tissue(model.scheme.labels), np.uint8)[tissues], stem)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nnunet_mmmsca.brats.editions import rule_named
 from nnunet_mmmsca.brats.options import ConversionOptions, LabelMode
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.config import PRESETS, RunConfig
@@ -43,6 +44,7 @@ class StudyOptions:
     test_label_maps: Sequence[str] = ()
     ensemble: bool = False
     device: str | None = None
+    rule: str | None = None  # The year or edition whose scoring rule applies, in place of the data's own.
 
     def __post_init__(self) -> None:
         if not self.trainers or len(set(self.trainers)) < len(self.trainers):
@@ -58,6 +60,8 @@ class StudyOptions:
             raise MMSCAError("A grid goes with neither pre-training nor label fractions. Give them its winner.")
         if self.folds is not None and not self.conversion.splits:
             self.folds_of(5)
+        if self.rule:
+            rule_named(self.rule)
         if self.preset not in (None, *PRESETS):
             raise MMSCAError(f"The presets are {', '.join(PRESETS)}, not {self.preset!r}.")
         if self.device not in (None, *DEVICES):

@@ -17,7 +17,8 @@ from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_mmmsca.brats.convert import was_made_from, write_dataset
-from nnunet_mmmsca.brats.dataset_json import SOURCES_FILE
+from nnunet_mmmsca.brats.dataset_json import SOURCES_FILE, read_conversion
+from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import MMSCAError, format_names
@@ -100,7 +101,10 @@ def convert_once(workspace: Workspace, sources: Sequence[Source], options: Study
     conversion = options.conversion
     if workspace.raw.exists():
         has_regions = "regions_class_order" in read_json(workspace.raw / "dataset.json")
-        if has_regions != (options.labels == "regions") or not was_made_from(workspace.raw, sources, conversion):
+        is_brats = LabelScheme.of_dataset(read_json(workspace.raw / "dataset.json")).is_brats
+        if has_regions != (is_brats and options.labels == "regions") or not was_made_from(
+            workspace.raw, sources, conversion
+        ):
             raise MMSCAError(
                 f"{workspace.root} holds a study of other cases or labels, or with other patients or splits. "
                 "Choose another folder. If it only splits a patient's visits, --allow-leaks continues it as it is."
@@ -110,7 +114,8 @@ def convert_once(workspace: Workspace, sources: Sequence[Source], options: Study
         raise MMSCAError(f"{workspace.root} holds a study, but not its {workspace.raw}. Choose another folder.")
     write_dataset(sources, workspace.raw, labels=options.labels, options=conversion)
     splits = workspace.raw / "splits_final.json"
-    if not conversion.splits and not (splits.exists() and len(read_json(splits)) == FOLDS):
+    is_given = conversion.splits or "folds" in read_conversion(workspace.raw)["settings"]
+    if not is_given and not (splits.exists() and len(read_json(splits)) == FOLDS):
         shutil.rmtree(workspace.raw)
         raise MMSCAError(f"Cross-validation needs at least {FOLDS} different patients, and the sources leave fewer.")
 

@@ -9,9 +9,8 @@ import torch
 from nnunetv2.paths import nnUNet_raw
 
 from nnunet_mmmsca.brats.cases import Case, find_scans
-from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.patients import match_patients
-from nnunet_mmmsca.brats.scans import read_scan
+from nnunet_mmmsca.brats.scans import read_scan, require_prepared_case
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.splits import read_splits
 from nnunet_mmmsca.errors import MMSCAError, format_names, raise_if_any
@@ -79,7 +78,7 @@ def pretrain(
 
 
 def _save(planned: Preprocessing, case: Case, stem: Path, *, allow_unprepared: bool) -> None:
-    require_prepared(scan := read_scan(case), allow=allow_unprepared)
+    require_prepared_case(case, scan := read_scan(case), allow=allow_unprepared)
     planned.save(scan, None, stem)
 
 

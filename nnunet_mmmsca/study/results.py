@@ -41,7 +41,9 @@ def write_report(study: Study, winners: list[Run], *, device: str) -> Path:
         extras.append(ExtraResults("grid.csv", losses, [experiments.grid(losses)]))
     if study.test:
         scores = score_test_set(study.test, comparison, workspace, device=device)
-        extras.append(ExtraResults("test.csv", scores, [experiments.test_sets(scores, study.test.table)]))
+        extras.append(
+            ExtraResults("test.csv", scores, [experiments.test_sets(scores, study.test.table, comparison.mean_regions)])
+        )
     log.info("The models, for mmsca predict -m:%s", "".join(f"\n  {model.path}" for model in models))
     files = render_report(comparison, extras, record=study.record)
     OutputFiles(workspace.report / "cases.csv", move_others=True).write(files)
@@ -61,7 +63,9 @@ def _compare(study: Study, models: list[ModelFolder]) -> Comparison:
     """Score the models, and store each one's thresholds unless it has more folds than were asked for."""
     folds, seeds = sorted({int(run.fold.name) for run in study.runs}), len(study.options.seeds) > 1
     ensemble = [_ensemble(study.workspace, models, folds)] if study.options.ensemble else []
-    validated = read_cross_validations([model.path for model in models + ensemble], folds=folds, seeds=seeds)
+    validated = read_cross_validations(
+        [model.path for model in models + ensemble], folds=folds, seeds=seeds, rule=study.options.rule
+    )
     comparison = score_models(validated, study.workspace.report, seeds=seeds)
     for name, repeats in comparison.repeats.items():
         for model, trials in zip(repeats, comparison.trials[name], strict=True):

@@ -13,6 +13,9 @@ import torch
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
+from nnunet_mmmsca.brats.dataset_json import declared_channels
+from nnunet_mmmsca.brats.editions import CHANNELS
+from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.config import RunConfig, Schedule, named_schedule
 from nnunet_mmmsca.nnunet.folders import Fold, FoldName, ModelFolder
@@ -131,6 +134,9 @@ def list_runs(workspace: Workspace, experiment: Experiment, options: StudyOption
     """List the runs fold by fold, so that an unfinished study can already be compared."""
     splits, models = read_json(experiment.splits_file), []
     folds = options.folds_of(len(splits))
+    has_brats_labels = LabelScheme.of_dataset(experiment.dataset).is_only_brats
+    if options.subsets and not (has_brats_labels and declared_channels(experiment.dataset) == CHANNELS):
+        raise MMSCAError(f"--subsets needs BraTS's labels, and its sequences in the order {', '.join(CHANNELS)}.")
     for trainer in options.trainers:
         configs = _configs_for(trainer, experiment, options)
         models += [

@@ -8,12 +8,17 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_mmmsca.brats.cases import Case, FoundCases, find_labelled
-from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.editions import official_name
 from nnunet_mmmsca.brats.labels import Mask
 from nnunet_mmmsca.brats.options import ConversionOptions
-from nnunet_mmmsca.brats.patients import PatientIndex, ScanFingerprint, find_aliases, fingerprint_scan, spans_eras
-from nnunet_mmmsca.brats.scans import read_labelled
+from nnunet_mmmsca.brats.patients import (
+    PatientIndex,
+    ScanFingerprint,
+    find_aliases,
+    fingerprint_scan,
+    has_several_origins,
+)
+from nnunet_mmmsca.brats.scans import read_labelled, require_prepared_case
 from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.brats.sources import Source
 from nnunet_mmmsca.brats.tables import Aliases
@@ -55,6 +60,8 @@ def find_test_set(
         log.warning(
             "Not testing on %d cases without a mask: %s.", len(external.unlabelled), format_names(external.unlabelled)
         )
+    if unlike := [case for case in external.cases if case.channels != study_cases[0].channels]:
+        raise MMSCAError(f"{unlike[0].name} has other sequences and labels than the study's cases.")
     cases = {f"own/{case.name}": case for case in study_cases} | {f"test/{case.name}": case for case in external.cases}
     aliases = find_aliases([*pooled, *tested])
     with cache_beside(workspace.logs / "patients") as cache:
@@ -91,12 +98,12 @@ def _match(
     cases: Mapping[str, Case], aliases: Mapping[str, Aliases], options: ConversionOptions
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Return each case's patient and each bad case's error, so that errors are reported before any training."""
-    with_asymmetry, study_keys = spans_eras(cases.values()), {key for key in cases if key.startswith("own/")}
+    with_asymmetry, study_keys = has_several_origins(cases), {key for key in cases if key.startswith("own/")}
 
     def examine(key: str) -> ScanFingerprint:
         scan, _ = read_labelled(cases[key])
         if key not in study_keys:
-            require_prepared(scan, allow=options.allow_unprepared)
+            require_prepared_case(cases[key], scan, allow=options.allow_unprepared)
         return fingerprint_scan(scan, with_asymmetry=with_asymmetry)
 
     outcomes = dict(zip(cases, try_cases(examine, list(cases), title="Matching patients"), strict=True))
@@ -123,12 +130,12 @@ def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, 
                 allow_unprepared=True,
             )
             folder = workspace.test / model.folder.name
-            predict_cases(segmenter, FoundCases(test.unseen), written := OutputFolder(folder))
+            predict_cases(segmenter, FoundCases(test.unseen), written := OutputFolder(folder), may_drop=True)
             if written.corrected:
                 raise MMSCAError(
                     f"Masks in {folder} were edited: {format_names(written.corrected)}. Move them elsewhere."
                 )
-            pairs = [_pair(case, folder, segmenter) for case in test.unseen]
+            pairs = [_pair(case, written, segmenter, model.rule) for case in test.unseen]
             with cache_beside(folder / "scores") as cache:
                 scores = score_pairs(pairs, cache).cases
             keys = pd.DataFrame(
@@ -138,10 +145,10 @@ def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, 
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["model", "folder", "set", "case"])
 
 
-def _pair(case: Case, folder: Path, segmenter: Segmenter) -> Pair:
+def _pair(case: Case, folder: OutputFolder, segmenter: Segmenter, rule: str | None) -> Pair:
     assert case.mask and case.scheme
-    written = LabelScheme.of_edition(segmenter.edition_for(case.edition, wanted=None))
-    return Pair(case.name, Mask(case.mask, case.scheme, case.edition), Mask(folder / f"{case.name}.nii.gz", written))
+    written = LabelScheme.of_edition(segmenter.edition_for(case, may_drop=True))
+    return Pair(case.name, Mask(case.mask, case.scheme, case.edition), Mask(folder.mask(case.name), written), rule)
 
 
 def _set_of(case: Case, key: str) -> str:

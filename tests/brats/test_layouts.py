@@ -274,7 +274,7 @@ def test_a_download_beside_its_converted_copy_keeps_its_labels(convert, source):
 def test_a_declared_tissue_that_brats_lacks_is_not_erased(convert, source):
     copy = shutil.copytree(convert(source, "--labels", "classes"), source.parent / "copy")
     described = json.loads((copy / "dataset.json").read_text())
-    (copy / "dataset.json").write_text(json.dumps(described | {"labels": described["labels"] | {"cyst": 4}}))
+    (copy / "dataset.json").write_text(json.dumps(described | {"labels": described["labels"] | {"haemorrhage": 4}}))
     assert "--label-map" in convert(copy, fails=True)
 
 

@@ -272,7 +272,7 @@ def test_a_model_that_cannot_serve_is_refused_with_the_reason(predict, model, ca
     assert "not an nnU-Net model" in predict(case, models=[model / "fold_0"], fails=True)
     assert "also needs t1ce and flair" in predict("--t1", case, "--t2", case, fails=True)
     edit(model / "dataset.json", lambda dataset: dataset.update(labels={"background": 0, "liver": 1}))
-    assert "liver" in predict(case, fails=True)
+    assert "do not fit" in predict(case, fails=True)
     (model / "fold_0/checkpoint_final.pth").write_bytes(b"PK")
     assert "not a whole checkpoint" in predict(case, fails=True)
 

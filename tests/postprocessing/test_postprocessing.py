@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -110,9 +111,12 @@ def test_a_stored_model_is_held_to_the_limits_of_the_tumour_at_hand(model, case)
     )
     segmenter = Segmenter(model, mirror=False)
     assert segmenter.segment(case).thresholds == Thresholds(250, 250)
-    assert segmenter.segment(case, edition="2023-MET").thresholds == Thresholds(2, 2)
+    unnamed = shutil.copytree(case, case.with_name("P1"))
+    for file in unnamed.iterdir():
+        file.rename(file.with_name(file.name.replace(case.name, "P1")))
+    assert segmenter.segment(unnamed, edition="2023-MET").thresholds == Thresholds(2, 2)
     metastasis = write_phantom(case.parent, "BraTS-MET-00001-000", seed=1)
-    assert segmenter.segment(metastasis, edition="2021").thresholds == Thresholds(2, 2)
+    assert segmenter.segment(metastasis).thresholds == Thresholds(2, 2)
     edit(model / "dataset.json", lambda dataset: dataset.update(description="BraTS 2023-MET"))
     assert Segmenter(model).thresholds == Thresholds(2, 2)
 

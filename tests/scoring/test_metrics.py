@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from sklearn import metrics
 
-from nnunet_mmmsca.brats.editions import LesionRule
-from nnunet_mmmsca.scoring.metrics import dilate, lesion_scores, precision_recall, score_case, surface_scores
+from nnunet_mmmsca.brats.scoring_rules import GLIOMA_2023, ScoringRule
+from nnunet_mmmsca.scoring.lesions import dilate
+from nnunet_mmmsca.scoring.metrics import precision_recall, score_case
+from nnunet_mmmsca.scoring.surfaces import surface_scores
 
 MM = (1.0, 1.0, 1.0)
 seeds = st.integers(0, 10_000)
@@ -29,6 +31,12 @@ def blobs(seed, shape=(14, 11, 9)):
 
 def whole_tumour(reference, prediction, spacing=MM):
     return score_case(reference.view(np.uint8), prediction.view(np.uint8), spacing=spacing).rows[0]
+
+
+def lesion_scores(reference, prediction, spacing, **settings):
+    rule = ScoringRule(name="", **settings)
+    row = score_case(reference.view(np.uint8), prediction.view(np.uint8), spacing=spacing, rule=rule).rows[0]
+    return {key: row[key] for key in ("lesion_dice", "lesion_hd95", "lesions_found", "lesions_missed", "lesions_false")}
 
 
 @pytest.mark.parametrize(
@@ -57,26 +65,26 @@ def test_a_cube_shifted_across_thick_slices():
 
 
 def test_one_lesion_found_one_missed_and_one_false():
-    scores = lesion_scores(cubes(0, 15), cubes(1, 30), MM, LesionRule())
+    scores = lesion_scores(cubes(0, 15), cubes(1, 30), MM)
     assert list(scores.values()) == pytest.approx([0.75 / 3, (1 + 2 * 374) / 3, 1, 1, 1])
 
 
 @pytest.mark.parametrize(("gap", "dilations", "lesions"), [(6, 3, 1), (7, 3, 2), (2, 1, 1), (3, 1, 2)])
 def test_components_that_touch_after_dilation_are_one_lesion(gap, dilations, lesions):
     reference = cubes(0, 4 + gap)
-    assert lesion_scores(reference, reference, MM, LesionRule(dilations))["lesions_found"] == lesions
+    assert lesion_scores(reference, reference, MM, dilations=dilations)["lesions_found"] == lesions
 
 
 @pytest.mark.parametrize(("thickness", "lesions"), [(50 / 8, 1), (51 / 8, 2)])
 def test_a_lesion_of_at_most_50_cubic_mm_is_left_out_with_its_match(thickness, lesions):
     reference = cubes(0) | cubes(20, size=2)
-    scores = lesion_scores(reference, cubes(0, 20), (thickness, 1.0, 1.0), LesionRule())
+    scores = lesion_scores(reference, cubes(0, 20), (thickness, 1.0, 1.0))
     assert (scores["lesions_found"], scores["lesions_false"]) == (lesions, 0)
     assert (scores["lesion_dice"] == 1) == (lesions == 1)
 
 
 def test_a_component_near_a_lesion_is_matched_without_overlap():
-    scores = lesion_scores(cubes(0), cubes(6), MM, LesionRule())
+    scores = lesion_scores(cubes(0), cubes(6), MM)
     assert list(scores.values()) == [0, 6, 1, 0, 0]
 
 
@@ -93,7 +101,7 @@ def test_dilation_is_scipys(seed, times):
 def test_surface_scores_are_deepminds(seed, spacing):
     reference, prediction = blobs(seed), np.asfortranarray(blobs(seed + 1))
     theirs = surface_distance.compute_surface_distances(reference, prediction, spacing)
-    ours = surface_scores(reference, prediction, spacing)
+    ours = surface_scores(reference, prediction, spacing, GLIOMA_2023)
     assert ours.hd95 == pytest.approx(surface_distance.compute_robust_hausdorff(theirs, 95))
     assert ours.surface_dice == pytest.approx(surface_distance.compute_surface_dice_at_tolerance(theirs, 1.0))
 
