@@ -17,6 +17,7 @@ import time
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -69,6 +70,13 @@ def write_masks(references, predictions, edition):
 
 def scorer_of_2024(task):
     module = importlib.import_module(f"metrics_{task}")
+    # For a whole region's HD95 and sensitivity, most of them pass lesion numbers where a mask belongs.
+    sensitivity, distances = module.get_sensitivity_and_specificity, module.surface_distance.compute_surface_distances
+    module.get_sensitivity_and_specificity = lambda **masks: sensitivity(**{k: v > 0 for k, v in masks.items()})
+    module.surface_distance = SimpleNamespace(
+        compute_surface_distances=lambda one, other, spacing: distances(one > 0, other > 0, spacing),
+        compute_robust_hausdorff=module.surface_distance.compute_robust_hausdorff,
+    )
 
     def score(name):
         table = module.get_LesionWiseResults(

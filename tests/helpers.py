@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sysconfig
@@ -105,6 +106,10 @@ def architecture(*, axes=3, widths=(8, 16, 24), residual=False, **options):
 def rows_of(report, title):
     section = (report / "report.md").read_text().split(f"## {title}\n")[1].split("\n## ")[0]
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in section.splitlines() if "|" in line][2:]
+
+
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
 def brief(study):

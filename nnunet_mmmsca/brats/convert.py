@@ -58,7 +58,7 @@ from nnunet_mmmsca.brats.splits import (
 from nnunet_mmmsca.brats.volumes import UnknownLabelError, Volume, compress
 from nnunet_mmmsca.errors import MMSCAError, UnexpectedError, format_names, raise_if_any
 from nnunet_mmmsca.utils.cache import digest, format_1_digest
-from nnunet_mmmsca.utils.files import JsonObject, atomic_folder, read_json, write_json
+from nnunet_mmmsca.utils.files import JsonObject, PathLike, as_paths, atomic_folder, read_json, write_json
 from nnunet_mmmsca.utils.parallel import map_cases, try_cases
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class _Converted:
 
 
 def convert(
-    sources: Sequence[Path],
+    sources: PathLike | Sequence[PathLike],
     dataset_id: int,
     *,
     labels: LabelMode = "regions",
@@ -83,8 +83,15 @@ def convert(
 ) -> Path:
     """Pool the cases in `sources` into a new dataset in `$nnUNet_raw`, and return its folder.
 
+    Args:
+        sources: Folders, archives, CSV files of paths or MONAI datalists.
+        dataset_id: An unused ID.
+        labels: Overlapping "regions" as in nnU-Net, or the paper's "classes".
+        name: The dataset is called `DatasetID_NAME`.
+        options: The editions, the splits, and what to do with bad cases.
+
     Example:
-        convert([Path("MICCAI_BraTS2020_TrainingData.zip")], 1)  # $nnUNet_raw/Dataset001_BraTS
+        convert("MICCAI_BraTS2020_TrainingData.zip", 1)  # $nnUNet_raw/Dataset001_BraTS
     """
     if not nnUNet_raw.get():
         raise MMSCAError("nnUNet_raw is not set. Set it to the folder that holds nnU-Net's raw datasets.")
@@ -95,7 +102,7 @@ def convert(
     if taken := list(find_candidate_datasets(dataset_id)):
         raise MMSCAError(f"Dataset ID {dataset_id} is already in use by {taken[0]}. Choose another.")
     folder = Path(nnUNet_raw, f"Dataset{dataset_id:03d}_{name}")
-    with open_sources(sources, output=folder.parent, ignore=[folder.parent]) as opened:
+    with open_sources(as_paths(sources), output=folder.parent, ignore=[folder.parent]) as opened:
         write_dataset(opened, folder, labels=labels, options=options)
     return folder
 

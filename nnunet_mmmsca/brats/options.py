@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.utils.files import as_list
 
 LabelMode = Literal["regions", "classes"]
 
@@ -15,7 +16,11 @@ SimilarNames = Literal["same-patient", "different-patients"]
 
 @dataclass(frozen=True, kw_only=True)
 class ConversionOptions:
-    """How to convert. `editions` and `label_maps` hold one entry, or one per source with `auto` where not needed."""
+    """How to convert. `editions` and `label_maps` hold one entry, or one per source with `auto` where not needed.
+
+    Example:
+        ConversionOptions(editions=["2024-PED"], skip_bad=True, test_fraction=0.2)
+    """
 
     editions: Sequence[str] = ()
     label_maps: Sequence[str] = ()
@@ -28,6 +33,10 @@ class ConversionOptions:
     similar_names: SimilarNames | None = None  # How to treat cases whose names only suggest one patient.
 
     def __post_init__(self) -> None:
+        for name in ("editions", "label_maps"):
+            object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
+        if self.splits not in (None, "paper"):
+            object.__setattr__(self, "splits", Path(self.splits))
         if not 0 <= self.test_fraction < 1:
             raise MMSCAError(f"--test-fraction is at least 0 and less than 1, not {self.test_fraction}.")
         if self.similar_names not in (None, *get_args(SimilarNames)):

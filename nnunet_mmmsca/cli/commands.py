@@ -18,8 +18,8 @@ Options = TypeVar("Options", ConversionOptions, RunConfig, StudyOptions)
 
 
 def study(arguments: Namespace) -> None:
-    if arguments.demo == bool(arguments.sources):
-        raise MMSCAError("Give either BraTS folders or --demo.")
+    if [arguments.demo, bool(arguments.sources), arguments.dataset_id is not None].count(True) != 1:
+        raise MMSCAError("Give either BraTS folders or --demo, or -d for a dataset in nnU-Net's folders.")
     if arguments.demo:
         arguments.preset = arguments.preset or "tiny"
     for name, values in PAPER_GRID.items() if arguments.grid else ():
@@ -34,7 +34,8 @@ def study(arguments: Namespace) -> None:
     with fast_imports():
         from nnunet_mmmsca.study.study import demo_source, run_study, submit_study
 
-    study = (arguments.sources or [demo_source(arguments.output)], arguments.output, options)
+    data = [demo_source(arguments.output)] if arguments.demo else arguments.sources or arguments.dataset_id
+    study = (data, arguments.output, options)
     print(submit_study(*study, cluster) if arguments.slurm else run_study(*study))
 
 
@@ -127,6 +128,7 @@ def compare(arguments: Namespace) -> None:
             folds=arguments.folds,
             seeds=arguments.seeds,
             rule=arguments.rule,
+            names=arguments.names,
             allow_different_datasets=arguments.allow_different_datasets,
         )
     )
@@ -145,6 +147,11 @@ def doctor(arguments: Namespace) -> None:
         diagnosis = diagnose()
     print("\n".join(f"{subject:<21}{fact}" for subject, fact in diagnosis.facts.items()), flush=True)
     raise_if_any(diagnosis.problems)
+    if arguments.trainer:
+        from nnunet_mmmsca.study.trainer_check import check_trainer
+
+        for passed in check_trainer(arguments.trainer):
+            print(f"{arguments.trainer}: {passed}", flush=True)
     print("No problems found.")
 
 

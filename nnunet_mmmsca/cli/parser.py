@@ -36,12 +36,11 @@ def build_parser() -> ArgumentParser:
         (commands.evaluate, _evaluate, "Score predicted masks as the official BraTS scorer does."),
         (commands.compare, _compare, "Report the cross-validation of nnU-Net results folders."),
         (commands.bench, _bench, "Benchmark against nnU-Net on this machine."),
-        (commands.doctor, None, "Check that nnU-Net finds our trainers, and say what is wrong."),
+        (commands.doctor, _doctor, "Check that nnU-Net finds our trainers, and say what is wrong."),
     ):
         command = subparsers.add_parser(run.__name__, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run)
-        if add_flags:
-            add_flags(command)
+        add_flags(command)
     return parser
 
 
@@ -49,6 +48,9 @@ def _study(parser: ArgumentParser) -> None:
     default, add = StudyOptions(), parser.add_argument
     add("sources", nargs="*", type=Path, metavar="SRC", help=_SOURCES)
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the study keeps everything")
+    add("-d", dest="dataset_id", type=int, metavar="ID", help="in place of SRC: any dataset in nnU-Net's own folders")
+    add("-p", dest="plans", metavar="NAME", help="with -d: the plans (default: the planner's, made if missing)")
+    add("--names", nargs="+", default=(), metavar="NAME", help="what the report calls each trainer")
     add("--demo", action="store_true", help="generate phantoms in place of SRC; the preset defaults to tiny")
     add("--preset", choices=PRESETS, help="shrink patch, width and schedule equally for every model")
     add("--epochs", type=int, metavar="N", help="default: the preset's, or nnU-Net's 1000")
@@ -58,7 +60,7 @@ def _study(parser: ArgumentParser) -> None:
         nargs="+",
         default=default.trainers,
         metavar="NAME",
-        help=f"or the sets ablation and rivals; baseline first (default: {' '.join(default.trainers)})",
+        help=f"or FILE.py:NAME, ablation or rivals; baseline first (default: {' '.join(default.trainers)})",
     )
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: all")
     add("-pl", dest="planner", default=default.planner, help="such as nnUNetPlannerResEncM (default: %(default)s)")
@@ -109,6 +111,12 @@ def _study(parser: ArgumentParser) -> None:
 
 def _status(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a study's folder")
+
+
+def _doctor(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-tr", dest="trainer", metavar="NAME", help="also try this trainer, or FILE.py:NAME, on phantoms"
+    )
 
 
 def _convert(parser: ArgumentParser) -> None:
@@ -274,6 +282,7 @@ def _compare(parser: ArgumentParser) -> None:
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: the folds that every model has finished")
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
     _rule(parser)
+    add("--names", nargs="+", default=(), metavar="NAME", help="what the report calls each model")
     add("--seeds", action="store_true", help="folders that differ only in a final _seedN are one model's repetitions")
     add(
         "--allow-different-datasets",

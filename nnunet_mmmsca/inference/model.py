@@ -34,7 +34,7 @@ from nnunet_mmmsca.nnunet.loading import (
 from nnunet_mmmsca.postprocessing.thresholds import THRESHOLDS_KEY, Thresholds
 from nnunet_mmmsca.training.lookup import find_trainer, planned_network
 from nnunet_mmmsca.training.trainers import MMSCATrainer_robust
-from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.utils.files import JsonObject, PathLike
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +154,10 @@ class TrainedModel(Preprocessing):
             fold_network.load_state_dict(checkpoint["network_weights"])
             for tensor in (*fold_network.parameters(), *fold_network.buffers()):
                 digest.update(tensor.detach().contiguous().numpy().data)
-        thresholds = Thresholds.stored(plans.plans, dataset)
+        # With tissues beyond BraTS's, they were learnt on the tumour alone, but would apply to every label.
+        thresholds = (
+            Thresholds.stored(plans.plans, dataset) if is_brats == LabelScheme.of_dataset(dataset).is_brats else None
+        )
         return cls(
             plans, configuration, dataset, folder, trainer, labels, scheme, is_brats, mirror_axes, thresholds, folds,
             networks, digest.hexdigest(),
@@ -194,6 +197,20 @@ class TrainedModel(Preprocessing):
             logits, self.plans, self.configuration, self.labels, prepared.properties, True, torch.get_num_threads()
         )
         return np.moveaxis(replace(prepared.oriented, voxels=outputs.T).oriented_like(prepared.affine).voxels, -1, 0)
+
+
+def load_network(model_dir: PathLike, fold: FoldName = 0, *, checkpoint: str = FINAL_CHECKPOINT) -> nn.Module:
+    """Return one fold's network, on the CPU and in evaluation mode. It maps preprocessed patches to logits.
+
+    Args:
+        model_dir: nnU-Net's `Trainer__plans__configuration` folder.
+        fold: A number, or "all".
+        checkpoint: The name of the file in that fold.
+
+    Example:
+        logits = load_network("MMSCATrainer__nnUNetPlans__3d_fullres")(torch.zeros(1, 4, 128, 128, 128))
+    """
+    return TrainedModel.load(Path(model_dir), folds=[fold], checkpoint=checkpoint).networks[0]
 
 
 def _chosen_folds(model: ModelFolder, names: Sequence[FoldName] | None, checkpoint: str) -> list[Fold]:

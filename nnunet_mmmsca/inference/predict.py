@@ -23,6 +23,7 @@ from nnunet_mmmsca.inference.outputs import ExtraOutput, OutputFolder
 from nnunet_mmmsca.inference.segmenter import PreprocessedCase, Segmenter
 from nnunet_mmmsca.postprocessing.thresholds import Thresholds
 from nnunet_mmmsca.utils.cache import digest, file_digest
+from nnunet_mmmsca.utils.files import PathLike, as_paths
 from nnunet_mmmsca.utils.machine import usable_cores
 from nnunet_mmmsca.utils.output_files import REPLACED
 from nnunet_mmmsca.utils.parallel import progress_style
@@ -45,8 +46,8 @@ class _Job:
 
 def predict(
     segmenter: Segmenter,
-    sources: Sequence[Path] | Mapping[str, Path],
-    output: Path,
+    sources: PathLike | Sequence[PathLike] | Mapping[str, PathLike],
+    output: PathLike,
     *,
     name: str | None = None,
     edition: str | None = None,
@@ -56,13 +57,22 @@ def predict(
 
     Returns the table of volumes. Bad cases are raised together, after the others have been written.
 
+    Args:
+        segmenter: The loaded models.
+        sources: Folders, archives or CSV files of cases, or one case's files as `{"t1": path, ...}`.
+        output: The folder for the masks.
+        name: The name of that one case.
+        edition: Whose labels to write, in place of the input's.
+        extras: Any of "probabilities", "disagreement" and "overlays".
+
     Example:
-        predict(Segmenter(model), [Path("MICCAI_BraTS2020_ValidationData")], Path("masks"), extras=["overlays"])
+        predict(Segmenter(model), "MICCAI_BraTS2020_ValidationData", "masks", extras=["overlays"])
     """
+    output = Path(output)
     for model in segmenter.models:
         log.info("Model: %s. Folds: %s.", model.folder.path, ", ".join(map(str, model.folds)))
     folder = OutputFolder(output, extras)
-    with open_sources([] if isinstance(sources, Mapping) else sources, output=output) as opened:
+    with open_sources([] if isinstance(sources, Mapping) else as_paths(sources), output=output) as opened:
         if isinstance(sources, Mapping):
             case = _single_case(segmenter.by_channel(sources), name, folder)
             found = FoundCases([replace(case, allow_missing=segmenter.allow_missing, as_is=not segmenter.is_brats)])
@@ -180,7 +190,7 @@ def _scans_digest(case: Case) -> str:
     return file_digest(*dict.fromkeys(case.images[channel] for channel in sorted(case.images)))[:DIGEST_LENGTH]
 
 
-def _single_case(sequences: Mapping[str, Path], name: str | None, folder: OutputFolder) -> Case:
+def _single_case(sequences: Mapping[str, PathLike], name: str | None, folder: OutputFolder) -> Case:
     """Return the case of these files. Refuse to replace another's mask: every patient may have `anat/t1.nii.gz`."""
     case = case_of_files({channel: Path(path) for channel, path in sequences.items()}, name)
     if (

@@ -35,13 +35,13 @@ from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT, FoldName
 from nnunet_mmmsca.postprocessing.thresholds import Thresholds
 from nnunet_mmmsca.training.devices import choose_device
 from nnunet_mmmsca.utils.cache import digest
+from nnunet_mmmsca.utils.files import PathLike, as_paths
 
 log = logging.getLogger(__name__)
 
 METHOD_VERSION = 2  # Raise this when the same model and settings would give another mask, so that reruns remake it.
 
-PathLike = str | os.PathLike[str]
-Image = PathLike | SpatialImage
+Image = PathLike | SpatialImage | np.ndarray
 Given = TypeVar("Given")
 
 
@@ -61,10 +61,22 @@ class PreprocessedCase:
 class Segmenter:
     """An ensemble of the folds of one or more models, kept loaded to segment scans.
 
+    Args:
+        models: nnU-Net's `Trainer__plans__configuration` folders.
+        folds: By default, every finished fold.
+        checkpoint: The name of the file in each fold.
+        device: By default, `cuda` if there is one, and else `cpu`.
+        mirror: Whether to average over mirrorings of the scan.
+        tiles: Whether to use nnU-Net's own sliding window and precision.
+        one_pass: Whether a brain that is little larger than the patch may be taken whole.
+        postprocess: Whether to apply the models' stored thresholds.
+        allow_unprepared: Whether to accept a scan with its skull or with misaligned sequences.
+
     Example:
         segmenter = Segmenter("MMSCATrainer__nnUNetPlans__3d_fullres")
         segmenter("BraTS2021_00000").to_filename("mask.nii.gz")
         mask = segmenter(t1="a.nii.gz", t1ce="b.nii.gz", t2="c.nii.gz", flair=nibabel.load("d.nii.gz"))
+        mask = segmenter(array, affine=affine)  # With `segmenter.channels` along the first axis.
     """
 
     def __init__(
@@ -80,12 +92,12 @@ class Segmenter:
         postprocess: bool = True,
         allow_unprepared: bool = False,
     ) -> None:
-        folders = [models] if isinstance(models, str | os.PathLike) else models
+        folders = as_paths(models)
         folds = [folds] if isinstance(folds, FoldName) else folds
         if not folders:
             raise MMSCAError("Name at least one model folder.")
         self.device = torch.device(choose_device(device))
-        self.models = [TrainedModel.load(Path(folder), folds=folds, checkpoint=checkpoint) for folder in folders]
+        self.models = [TrainedModel.load(folder, folds=folds, checkpoint=checkpoint) for folder in folders]
         self.channels = tuple(dict.fromkeys(name for model in self.models for name in model.channels))
         self.is_brats = all(model.is_brats for model in self.models)
         if not self.is_brats and any(model.scheme != self.models[0].scheme for model in self.models):
@@ -99,16 +111,42 @@ class Segmenter:
         self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
 
     def __call__(
-        self, case: PathLike | None = None, *, edition: str | None = None, **sequences: Image
+        self,
+        case: PathLike | np.ndarray | None = None,
+        *,
+        edition: str | None = None,
+        affine: np.ndarray | None = None,
+        **sequences: Image,
     ) -> nibabel.Nifti1Image:
-        """Return the mask of a case's folder, or of `t1`, `t1ce`, `t2` and `flair`, each a path or nibabel image."""
-        return self.segment(case, edition=edition, **sequences).mask
+        """Return the mask. The arguments are those of `segment`."""
+        return self.segment(case, edition=edition, affine=affine, **sequences).mask
 
-    def segment(self, case: PathLike | None = None, *, edition: str | None = None, **sequences: Image) -> Segmentation:
-        """Segment a case, and return the mask with the probabilities and the disagreement between folds."""
+    def segment(
+        self,
+        case: PathLike | np.ndarray | None = None,
+        *,
+        edition: str | None = None,
+        affine: np.ndarray | None = None,
+        **sequences: Image,
+    ) -> Segmentation:
+        """Segment a case, and return its `mask` with the `probabilities` and the `disagreement` between folds.
+
+        Args:
+            case: A case's folder, or an array with `channels` along its first axis.
+            edition: Whose labels the mask gets, in place of the input's.
+            affine: For arrays: the 4 × 4 matrix from voxels to millimetres in RAS, as in nibabel.
+            sequences: In place of `case`: `t1`, `t1ce`, `t2` and `flair`, each a path, a nibabel image or an array.
+        """
         if (case is None) == (not sequences):
             raise MMSCAError("Give either a case's folder, or its sequences as t1=, t1ce=, t2= and flair=.")
-        scan, named = self._read_sequences(sequences) if case is None else self._read_case(Path(case))
+        if isinstance(case, np.ndarray):
+            if case.ndim != 4 or len(case) != len(self.channels):
+                raise MMSCAError(
+                    f"The array has shape {case.shape}, not {', '.join(self.channels)} along its first axis."
+                )
+            scan, named = self._read_images(dict(zip(self.channels, case, strict=True)), affine)
+        else:
+            scan, named = self._read_case(Path(case)) if case else self._read_images(self.by_channel(sequences), affine)
         return self.run(self.prepare(scan, self.edition_for(named, wanted=edition), named=named.editions))
 
     def find(self, sources: Sequence[Source]) -> FoundCases:
@@ -182,8 +220,8 @@ class Segmenter:
             raise MMSCAError(f"{path} holds {len(found.cases)} cases. Name one, or use mmsca predict.")
         return read_scan(found.cases[0]), found.cases[0]
 
-    def _read_sequences(self, sequences: Mapping[str, Image]) -> tuple[Scan, Case]:
-        images = self.by_channel(sequences)
+    def _read_images(self, given: Mapping[str, Image], affine: np.ndarray | None) -> tuple[Scan, Case]:
+        images = {name: _with_affine(image, affine) for name, image in given.items()}
         files = {n: image.get_filename() if isinstance(image, SpatialImage) else image for n, image in images.items()}
         paths = {name: Path(file or f"the {name} image") for name, file in files.items()}
         volumes = {
@@ -191,3 +229,11 @@ class Segmenter:
             for name, image in images.items()
         }
         return check_scan(volumes, allow_missing=self.allow_missing, as_is=not self.is_brats), case_of_files(paths)
+
+
+def _with_affine(image: Image, affine: np.ndarray | None) -> PathLike | SpatialImage:
+    if isinstance(image, str | os.PathLike | SpatialImage):
+        return image
+    if affine is None or np.shape(affine) != (4, 4):
+        raise MMSCAError("An array needs affine=, the 4 × 4 matrix that places its voxels in space.")
+    return nibabel.Nifti1Image(np.asarray(image, np.float32), np.asarray(affine))

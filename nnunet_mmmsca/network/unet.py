@@ -46,6 +46,54 @@ class MMSCAUNet(nn.Module):
         return self.decoder(self.encoder(image))
 
 
+class MMSCANet(MMSCAUNet):
+    """MM-MSCA-AF without plans, in MONAI's manner. The defaults give the network that nnU-Net plans for BraTS.
+
+    Args:
+        spatial_dims: 2 or 3.
+        in_channels: The modalities. Each gets a stem of its own.
+        out_channels: The classes or regions.
+        channels: The width of each level, from the top down.
+        strides: The stride from each level to the next, 2 by default. The input's size is a multiple of their product.
+        deep_supervision: Whether it returns the logits of each level of the decoder, the finest first.
+
+    Example:
+        MMSCANet(spatial_dims=3, in_channels=4, out_channels=3, channels=(16, 32, 64))(torch.zeros(1, 4, 32, 32, 32))
+    """
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        in_channels: int,
+        out_channels: int,
+        channels: Sequence[int] = (32, 64, 128, 256, 320, 320),
+        strides: Sequence[int | Sequence[int]] | None = None,
+        *,
+        deep_supervision: bool = False,
+    ) -> None:
+        options = {
+            "n_stages": len(channels),
+            "features_per_stage": channels,
+            "kernel_sizes": 3,
+            "strides": [1, *(strides or [2] * (len(channels) - 1))],
+            "n_conv_per_stage": 2,
+            "n_conv_per_stage_decoder": 2,
+            "conv_op": f"torch.nn.Conv{spatial_dims}d",
+            "conv_bias": True,
+            "norm_op": f"torch.nn.InstanceNorm{spatial_dims}d",
+            "norm_op_kwargs": {"affine": True},
+            "nonlin": nn.LeakyReLU,
+            "nonlin_kwargs": {"inplace": True},
+        }
+        architecture = {
+            "network_class_name": "dynamic_network_architectures.PlainConvUNet",
+            "arch_kwargs": options,
+            "_kw_requires_import": ["conv_op", "norm_op"],
+        }
+        plan = UNetPlan.from_architecture(architecture)
+        super().__init__(plan, in_channels=in_channels, out_channels=out_channels, deep_supervision=deep_supervision)
+
+
 class Encoder(nn.Module):
     """The planned encoder, with the stems as its first convolution and MSCA after each stage below the first."""
 

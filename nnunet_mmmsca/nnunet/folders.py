@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, TypeAlias
 
 from nnunet_mmmsca.errors import MMSCAError, format_names
@@ -35,6 +35,7 @@ LOGGED_MEASURES = {
 _LINE = re.compile(rf"^([\d-]+ [\d:.]+): ({'|'.join(LOGGED_MEASURES)}|Epoch) (.*)$", re.MULTILINE)
 _NUMBER = re.compile(r"(?<![\w.])-?\d+\.?\d*(?:e[-+]?\d+)?")  # Not the 32 of "np.float32(0.5)".
 _MODEL_PATTERNS = ("*__*", "Dataset*/*__*", "nnUNet_results/Dataset*/*__*")
+_RECIPE_KEYS = ("network", "optimizer", "initial_lr", "loss", "batch_size", "augmentations")
 _ENSEMBLE = "ensemble___"
 
 FoldName: TypeAlias = int | str  # A number, or "all".
@@ -195,6 +196,17 @@ class Fold:
         """Return the validation's scores, if the file is complete. nnU-Net writes it last, but not atomically."""
         return read_json_if_complete(self.summary_file)
 
+    def validated_cases(self) -> set[str]:
+        entries, ending = (self.summary() or {}).get("metric_per_case", ()), self.model.dataset["file_ending"]
+        return {PureWindowsPath(entry["prediction_file"]).name.removesuffix(ending) for entry in entries}
+
+    def training_case_counts(self) -> set[int]:
+        """Return the sizes of the training sets that its logs report."""
+        return {int(count) for text in self._logs() for count in re.findall(r"This split has (\d+) training", text)}
+
+    def _logs(self) -> list[str]:
+        return [log.read_text("utf-8", errors="replace") for log in self.path.glob("training_log_*.txt")]
+
     def probabilities_file(self, case: str) -> Path:
         return self.validation / f"{case}.npz"
 
@@ -213,11 +225,12 @@ class Fold:
             label_fraction=float(debug.get("label_fraction", debug.get("_label_fraction", 1))),  # Or format 1's name.
             share_of_steps=float(debug.get("share_of_steps", 1)),
             hardware=debug.get("gpu_name") or debug.get("device", "").upper(),
+            recipe={key: debug[key] for key in _RECIPE_KEYS if key in debug},
         )
 
     def epochs(self) -> dict[int, dict[str, float]]:
         """Return each logged epoch's measures. A restart replaces the epochs from the one at which it begins."""
-        logs = [_LINE.findall(log.read_text("utf-8", errors="replace")) for log in self.path.glob("training_log_*.txt")]
+        logs = [_LINE.findall(text) for text in self._logs()]
         epochs: dict[int, dict[str, float]] = {}
         current: dict[str, float] = {}
         for _, measure, text in (line for log in sorted(logs) for line in log):
@@ -264,3 +277,4 @@ class TrainerRecord:
     label_fraction: float
     share_of_steps: float  # Less than 1 if the trainer is meant to need only that much of a schedule.
     hardware: str
+    recipe: dict[str, str]  # How nnU-Net printed the network, the optimiser, the loss and so on.

@@ -70,6 +70,10 @@ class Experiment:
         Schedule.from_plans(child | ({} if epochs is None else {"num_epochs": epochs}))
         return self._with(scaled_name(self.name, preset=preset, epochs=epochs), child)
 
+    def with_entries(self, word: str, entries: JsonObject) -> Experiment:
+        """Return a child configuration whose name ends in `word`, and so has results folders of its own."""
+        return self._with(f"{self.name}_{word}", {"inherits_from": self.name} | entries)
+
     def with_config(self, config: RunConfig) -> Experiment:
         """Return a child configuration with these settings, and add it to the plans."""
         wanted, planned = config.patches_per_update, self.configuration.batch_size

@@ -1,5 +1,6 @@
 """`mmsca compare`: score nnU-Net results folders, and write the report's files."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +9,20 @@ from typing import Literal
 import jinja2
 import pandas as pd
 
+from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.report import experiments, figures, summary, tables
 from nnunet_mmmsca.report.comparison import Comparison, score_models
 from nnunet_mmmsca.report.figures import RenderedFigure
-from nnunet_mmmsca.scoring.cross_validation import read_cross_validations, require_same_dataset
-from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.report.methods import Sentence, describe_methods
+from nnunet_mmmsca.scoring.cross_validation import read_cross_validations, renamed, require_same_dataset
+from nnunet_mmmsca.utils.files import JsonObject, PathLike, as_paths
 from nnunet_mmmsca.utils.output_files import OutputFiles
-from nnunet_mmmsca.utils.tables import Table, escape_latex, escape_markdown, markdown_table, to_csv
+from nnunet_mmmsca.utils.tables import Table, aligned, escape_latex, escape_markdown, markdown_table, to_csv
 
 ExtraFile = Literal["grid.csv", "test.csv", "subsets.csv"]
-_PAGES = ("tables.tex", "report.md", "report.html", "scans.html")
+log = logging.getLogger(__name__)
+
+_PAGES = ("tables.tex", "methods.tex", "references.bib", "report.md", "report.html", "scans.html")
 
 
 @dataclass(frozen=True)
@@ -35,36 +40,91 @@ class Report:
     verdicts: Sequence[summary.Conclusion]
     method: str
     scope: str
+    methods: Sequence[Sentence]
     cautions: Sequence[str]
     sections: Sequence[Table | RenderedFigure]
     cases: Table
     scans: RenderedFigure  # On a separate page, so that the report can be shared without patients' scans.
 
 
+@dataclass(frozen=True)
+class Results:
+    """A written report. It can be used as the path of `report.html`.
+
+    Attributes:
+        path: That of `report.html`.
+        scores: One row for each model, seed, case and region, as in `cases.csv`.
+        summary: One row for each model: its Dice by region, the `Mean` of those, and its `difference` from the
+            baseline with the interval's `low` and `high`, the `p` and the `verdict`.
+    """
+
+    path: Path
+    scores: pd.DataFrame
+    summary: pd.DataFrame
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
 def compare(
-    folders: Sequence[Path],
-    output: Path,
+    folders: PathLike | Sequence[PathLike],
+    output: PathLike,
     *,
-    reference: Path | None = None,
+    reference: PathLike | None = None,
     folds: Sequence[int] | None = None,
     seeds: bool = False,
     allow_different_datasets: bool = False,
     rule: str | None = None,
-) -> Path:
-    """Compare cross-validated models with the first, and return the path of `report.html`.
+    names: Sequence[str] = (),
+) -> Results:
+    """Compare cross-validated models with the first, and write a report.
 
-    With `seeds`, folders whose names differ only in a final `_seedN` are repetitions of one model.
+    Args:
+        folders: nnU-Net's `Trainer__plans__configuration` folders.
+        output: The report's folder.
+        reference: The reference masks, if they have moved.
+        folds: By default, those that every model has finished.
+        seeds: Whether folders whose names differ only in a final `_seedN` are repetitions of one model.
+        allow_different_datasets: Whether the models may have been trained on different cases or labels.
+        rule: The year or edition whose scoring rule applies, in place of the data's own.
+        names: What to call each model.
 
     Example:
-        compare([Path("nnUNetTrainer__nnUNetPlans__2d"), Path("MMSCATrainer__nnUNetPlans__2d")], Path("report"))
+        compare(["nnUNetTrainer__nnUNetPlans__2d", "MMSCATrainer__nnUNetPlans__2d"], "report").summary
     """
-    files = OutputFiles(output / "cases.csv")
+    files = OutputFiles((output := Path(output)) / "cases.csv")
     files.require_free(["cases.csv", *_PAGES])
-    models = read_cross_validations(folders, folds=folds, reference=reference, seeds=seeds, rule=rule)
+    moved = Path(reference) if reference else None
+    models = read_cross_validations(as_paths(folders), folds=folds, reference=moved, seeds=seeds, rule=rule)
     if not allow_different_datasets:
         require_same_dataset(models)
-    files.write(render_report(score_models(models, output, seeds=seeds)))
-    return output / "report.html"
+    if names:
+        own = list(dict.fromkeys(model.name for model in models))
+        if not len(set(names)) == len(names) == len(own):
+            raise MMSCAError(f"--names needs a different name for each of {', '.join(own)}.")
+        models = renamed(models, dict(zip(own, names, strict=True)))
+    files.write(render_report(comparison := score_models(models, output, seeds=seeds)))
+    return announce(comparison, output)
+
+
+def announce(comparison: Comparison, folder: Path) -> Results:
+    """Log the verdicts and the main table of the report in `folder`, and return its results."""
+    table = tables.dice(comparison)
+    verdicts = [f"{verdict.headline} {verdict.evidence}" for verdict in summary.verdicts(comparison)]
+    lines = aligned([table.header, *table.rows])
+    log.info("\n%s\n", "\n".join(["Dice, mean ± SD over cases:", *lines, "", *verdicts, *summary.cautions(comparison)]))
+    rows = {name: comparison.by_case(name, "dice").mean().to_dict() for name in comparison.names}
+    for name, (*_, gain) in comparison.differences.items():
+        rows[name] |= {
+            "difference": gain.mean,
+            "low": gain.low,
+            "high": gain.high,
+            "p": gain.p,
+            "verdict": gain.verdict,
+        }
+    return Results(folder / "report.html", comparison.runs, pd.DataFrame.from_dict(rows, orient="index"))
 
 
 def render_report(
@@ -87,6 +147,8 @@ def render_report(
 def _build(comparison: Comparison, extras: Sequence[Table], record: JsonObject) -> Report:
     with figures.figure_style():
         sections = [
+            tables.dice(comparison),
+            tables.median_dice(comparison),
             experiments.ablation(comparison),
             experiments.rivals(comparison),
             experiments.seeds(comparison),
@@ -96,7 +158,6 @@ def _build(comparison: Comparison, extras: Sequence[Table], record: JsonObject) 
             figures.dice_against_time(comparison),
             tables.differences(comparison),
             figures.paired_differences(comparison),
-            tables.dice(comparison),
             figures.dice_distribution(comparison),
             tables.hd95(comparison),
             figures.hd95_distribution(comparison),
@@ -119,6 +180,7 @@ def _build(comparison: Comparison, extras: Sequence[Table], record: JsonObject) 
         verdicts=summary.verdicts(comparison),
         method=summary.method(comparison),
         scope=summary.scope(comparison),
+        methods=list(describe_methods(comparison)),
         cautions=summary.cautions(comparison),
         sections=[
             each for each in sections if isinstance(each, RenderedFigure) or (isinstance(each, Table) and each.rows)

@@ -48,6 +48,9 @@ def verdicts(comparison: Comparison) -> list[Conclusion]:
             )
         elif math.isnan(difference.low):
             evidence += " There are too few patients for an interval."
+        elif difference.verdict in ("better", "worse"):
+            least = 100 * min(abs(difference.low), abs(difference.high))
+            evidence += f" So it is {difference.verdict} by at least {least:.1f} points, allowing for chance."
         elif difference.verdict == "undecided":
             evidence += f" The interval allows a tie, and also a gap of more than half a point. {_outlook(difference)}"
         result.append(Conclusion(difference.verdict, headline, evidence))
@@ -69,7 +72,7 @@ def method(comparison: Comparison) -> str:
         widened = f", widened to {100 - 5 / count:.3g}% because {count} models are compared with the baseline"
         parts.append(
             f"In brackets is the paired 95% t-interval over {units}{widened if count > 1 else ''}; "
-            "it alone decides the verdict."
+            "it alone decides the verdict. Models are equivalent if it lies within ±0.5 points."
         )
     if "seed" in comparison.runs:
         parts.append("Scores are means over the seeds. Curves and pictures are the first seed's.")

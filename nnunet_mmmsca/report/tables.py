@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import pandas as pd
 
@@ -50,10 +50,26 @@ def dice(comparison: Comparison) -> Table:
     return Table(
         "Dice",
         (f"Mean leaves out {' and '.join(left_out)}. " if left_out else "")
-        + f"The mean over all cases. A region that is absent from both masks {' or '.join(sorted(absent))}.",
+        + f"The mean ± SD over all cases. A region that is absent from both masks {' or '.join(sorted(absent))}.",
         ["Model", *comparison.regions, MEAN],
-        [[name, *format_numbers(comparison.by_case(name, "dice").mean())] for name in comparison.names],
+        _dice_cells(comparison, lambda dice: f"{dice.mean():.3f}" + (f" ± {dice.std():.3f}" if len(dice) > 1 else "")),
     )
+
+
+def median_dice(comparison: Comparison) -> Table:
+    return Table(
+        "Median Dice",
+        "The median over all cases, and in brackets the quartiles.",
+        ["Model", *comparison.regions, MEAN],
+        _dice_cells(comparison, lambda dice: "{:.3f} ({:.3f}–{:.3f})".format(*dice.quantile([0.5, 0.25, 0.75]))),
+    )
+
+
+def _dice_cells(comparison: Comparison, describe: Callable[[pd.Series], str]) -> list[list[str]]:
+    scored = {
+        name: [dice.dropna() for _, dice in comparison.by_case(name, "dice").items()] for name in comparison.names
+    }
+    return [[name, *(describe(dice) if len(dice) else "" for dice in columns)] for name, columns in scored.items()]
 
 
 def hd95(comparison: Comparison) -> Table:
@@ -255,5 +271,6 @@ def provenance(comparison: Comparison, record: JsonObject) -> Table:
     for key, title in (("software", "Trained with"), ("hardware", "Trained on")) if record or any(runs) else ():
         uses = Counter(value for setups in runs for value in sorted({s[key] for s in setups}) or ["Not recorded"])
         rows += [[title, f"{value} ({count} of {len(runs)} runs)"] for value, count in uses.items()]
-    caption = "The SHA-256 of the data covers the name and the files of every case." if record else ""
+    covered = "dataset.json and the fingerprint" if record.get("in_place") else "the name and the files of every case"
+    caption = f"The SHA-256 of the data covers {covered}." if record else ""
     return Table("Provenance", caption, ["Subject", "Record"], rows, text_columns=2)

@@ -256,6 +256,12 @@ def read_cross_validations(
     return models
 
 
+def renamed(models: Sequence[CrossValidation], names: Mapping[str, str]) -> list[CrossValidation]:
+    """Return the models under the names that a report is to show."""
+    baseline = replace(models[0], name=names[models[0].name])
+    return [baseline, *(replace(model, name=names[model.name], baseline=baseline) for model in models[1:])]
+
+
 def require_same_dataset(models: Sequence[CrossValidation]) -> None:
     """Refuse models trained on different labels or cases. Two conversions of the same cases may differ in name."""
     counts = {model.folder.dataset.get("numTraining") for model in models} - {None}

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 
@@ -13,6 +12,7 @@ from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
 from nnunet_mmmsca.utils.cache import cache_beside
+from nnunet_mmmsca.utils.files import PathLike, as_paths
 from nnunet_mmmsca.utils.output_files import OutputFiles
 from nnunet_mmmsca.utils.tables import to_csv
 
@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
-    reference: Path,
-    prediction: Path,
-    output: Path,
+    reference: PathLike,
+    prediction: PathLike,
+    output: PathLike,
     *,
     reference_labels: str | None = None,
     prediction_labels: str | None = None,
@@ -31,9 +31,19 @@ def evaluate(
 ) -> pd.DataFrame:
     """Score every prediction, write one row per case and region to `output`, and return that table.
 
+    Args:
+        reference: A download, a folder of masks, or one mask.
+        prediction: A folder of masks, or one mask.
+        output: A CSV file.
+        reference_labels: An edition, `nnunet`, a label map or a `dataset.json`, if nothing else tells.
+        prediction_labels: Likewise.
+        chill: Whether to score only the cases that have a prediction.
+        rule: The year or edition whose scoring rule applies, in place of the data's own.
+
     Example:
-        evaluate(Path("MICCAI_BraTS2020_TrainingData"), Path("predictions"), Path("scores.csv"))
+        evaluate("MICCAI_BraTS2020_TrainingData", "masks", "scores.csv").groupby("region")["dice"].mean()
     """
+    reference, prediction, output = as_paths([reference, prediction, output])
     if output.suffix.lower() != ".csv" or output.is_dir():
         raise MMSCAError(f"The output is a .csv file, not {output}.")
     if rule:

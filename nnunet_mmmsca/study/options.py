@@ -1,7 +1,7 @@
 """The options of a study, and their validation."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from nnunet_mmmsca.brats.options import ConversionOptions, LabelMode
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.config import PRESETS, RunConfig
 from nnunet_mmmsca.training.names import expand_sets
+from nnunet_mmmsca.utils.files import as_list, as_paths
 
 DEVICES = ("cuda", "cpu", "mps")
 PAPER_GRID = {"optimizers": ("sgd", "adam", "adamw"), "rates": (1e-4, 1e-3, 1e-2), "batches": (8, 16, 32)}
@@ -21,12 +22,17 @@ GRID_SET_ASIDE = 0.1
 class StudyOptions:
     """A study's options. The first trainer is the baseline. Without a `device`, a CUDA GPU is used if there is one.
 
-    Several `optimizers`, `rates` or `batches` make a grid. `trainers` may name the sets `ablation` and `rivals`.
+    Several `optimizers`, `rates` or `batches` make a grid. `trainers` may name the sets `ablation` and `rivals`,
+    and a class in a file as `my_trainers.py:MyTrainer`. Each field is the flag of `mmsca study` with the like name.
+
+    Example:
+        StudyOptions(trainers=["StockTrainer", "MMSCATrainer_fast"], seeds=[1, 2], preset="small")
     """
 
     trainers: Sequence[str] = ("StockTrainer", "MMSCATrainer")
     folds: Sequence[int] | None = None  # None means every fold in the splits.
     planner: str = "ExperimentPlanner"
+    plans: str | None = None  # For a study in place. By default, the planner's.
     configuration: str = "3d_fullres"
     preset: str | None = None
     epochs: int | None = None
@@ -45,11 +51,17 @@ class StudyOptions:
     ensemble: bool = False
     device: str | None = None
     rule: str | None = None  # The year or edition whose scoring rule applies, in place of the data's own.
+    names: Sequence[str] = ()  # What the report calls each trainer.
+    trainer_files: Mapping[str, Path] = field(default_factory=dict)  # Filled from `trainers`.
 
     def __post_init__(self) -> None:
-        if not self.trainers or len(set(self.trainers)) < len(self.trainers):
+        given = [each.rpartition(":") for each in as_list(self.trainers)]
+        if not given or len({name for *_, name in given}) < len(given):
             raise MMSCAError(f"Name each trainer once, not {list(self.trainers)}.")
-        object.__setattr__(self, "trainers", expand_sets(self.trainers))
+        files = {name: Path(file).absolute() for file, _, name in given if file}
+        object.__setattr__(self, "trainer_files", {**self.trainer_files, **files})
+        object.__setattr__(self, "trainers", expand_sets([name for *_, name in given]))
+        object.__setattr__(self, "test", tuple(as_paths(self.test)))
         if len(set(self.run_configs)) < len(self.run_configs):
             raise MMSCAError("Name each optimiser, rate, batch, label fraction and seed once.")
         if len(self.seeds) > 1 and (self.is_grid or self.ensemble):
@@ -58,8 +70,8 @@ class StudyOptions:
             raise MMSCAError("An ensemble goes with neither pre-training nor several label fractions.")
         if (self.pretrain or self.label_fractions) and self.is_grid:
             raise MMSCAError("A grid goes with neither pre-training nor label fractions. Give them its winner.")
-        if self.folds is not None and not self.conversion.splits:
-            self.folds_of(5)
+        if self.names and not len(set(self.names)) == len(self.names) == len(self.trainers):
+            raise MMSCAError(f"--names needs a different name for each of {', '.join(self.trainers)}.")
         if self.rule:
             rule_named(self.rule)
         if self.preset not in (None, *PRESETS):
@@ -70,6 +82,12 @@ class StudyOptions:
             raise MMSCAError(f"A training needs at least 1 epoch, not {self.epochs}.")
         if self.ensemble and len(self.trainers) < 2:
             raise MMSCAError("An ensemble needs at least two trainers.")
+
+    def require_fit_for_dataset(self) -> None:
+        if self.conversion != ConversionOptions() or self.labels != "regions":
+            raise MMSCAError("With -d the dataset keeps its own labels and splits. Leave out the flags for conversion.")
+        if self.test:
+            raise MMSCAError("--test goes with downloads. With -d, use mmsca predict and mmsca evaluate.")
 
     @property
     def is_grid(self) -> bool:

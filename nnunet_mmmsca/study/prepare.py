@@ -1,7 +1,9 @@
 """Conversion, planning and preprocessing, each skipped once done, and the record of a study's data and settings."""
 
+import inspect
 import json
 import logging
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,8 +11,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import nnunetv2
+from filelock import FileLock
 from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
 from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
 from nnunetv2.utilities.find_class_by_name import recursive_find_python_class
@@ -18,23 +22,31 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_mmmsca.brats.convert import was_made_from, write_dataset
 from nnunet_mmmsca.brats.dataset_json import SOURCES_FILE, read_conversion
-from nnunet_mmmsca.brats.schemes import LabelScheme
+from nnunet_mmmsca.brats.schemes import LabelScheme, read_scheme
 from nnunet_mmmsca.brats.sources import Source, open_sources
 from nnunet_mmmsca.brats.splits import FOLDS
 from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.nnunet.config import named_schedule, require_one_schedule
 from nnunet_mmmsca.nnunet.folders import ModelFolder
 from nnunet_mmmsca.nnunet.plans import Experiment
+from nnunet_mmmsca.study import in_place
 from nnunet_mmmsca.study.cluster import live_jobs
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.runs import Run, list_runs
 from nnunet_mmmsca.study.status import mark_stopped
 from nnunet_mmmsca.study.test_set import TestSet, find_test_set
-from nnunet_mmmsca.study.workspace import DATASET, DATASET_ID, Workspace, environment_variables
-from nnunet_mmmsca.training.lookup import find_trainer, planned_network
+from nnunet_mmmsca.study.workspace import Workspace, environment_variables
+from nnunet_mmmsca.training.lookup import find_trainer, link_trainer, load_trainer, planned_network
 from nnunet_mmmsca.training.names import RIVALS
-from nnunet_mmmsca.utils.cache import digest
-from nnunet_mmmsca.utils.files import JsonObject, read_json, read_json_if_complete, scratch_folder, write_json
+from nnunet_mmmsca.utils.cache import digest, file_digest
+from nnunet_mmmsca.utils.files import (
+    JsonObject,
+    read_json,
+    read_json_if_complete,
+    scratch_folder,
+    write_bytes,
+    write_json,
+)
 from nnunet_mmmsca.utils.machine import PACKAGES, describe_software, usable_cores
 
 log = logging.getLogger(__name__)
@@ -47,6 +59,8 @@ _DATA_KEYS = ("spacing", "preprocessor", "normalization", "use_mask", "resamplin
 
 
 RECORD_FORMAT = 1
+
+StudyData: TypeAlias = Sequence[Path] | int  # Downloads to convert, or the ID of a dataset to study in place.
 
 
 @dataclass(frozen=True)
@@ -62,31 +76,62 @@ class Study:
 
 
 @contextmanager
-def open_study(
-    sources: Sequence[Path], output: Path, options: StudyOptions, *, last_job: bool = False
-) -> Iterator[Study]:
+def open_study(data: StudyData, output: Path, options: StudyOptions, *, last_job: bool = False) -> Iterator[Study]:
     """Lock the study's folder for the block, and convert and plan unless that is already done."""
     find_planner(options.planner)
     for name in options.trainers:
-        find_trainer(name)
-    workspace = Workspace(output.absolute())
-    opened = partial(open_sources, output=workspace.root, ignore=workspace.volume_folders)
+        load_trainer(options.trainer_files[name], name) if name in options.trainer_files else find_trainer(name)
+    if isinstance(data, int):
+        options.require_fit_for_dataset()
+        in_place.require_dataset(workspace := Workspace.of_dataset(output, data))
+    else:
+        workspace = Workspace(output.absolute())
+        if not options.conversion.splits and all(path.suffix != ".json" for path in data):
+            options.folds_of(FOLDS)
     with workspace.locked(timeout=JOB_LOCK_SECONDS if last_job else 1), ExitStack() as archives:
         if not last_job and (jobs := live_jobs(workspace)):
             raise MMSCAError(f"Another study is running in {workspace.root}, as Slurm's jobs {format_names(jobs)}.")
+        workspace.claim()
         workspace.remove_leftovers()
         mark_stopped(workspace)
-        pooled, tested = (archives.enter_context(opened(paths)) for paths in (sources, options.test))
-        convert_once(workspace, pooled, options)
-        if (test := find_test_set(workspace, pooled, tested, options)) is None:
-            archives.close()
+        for name, file in options.trainer_files.items():
+            link_trainer(file, name, folder=workspace.trainers)
+        test = None if isinstance(data, int) else _convert(workspace, data, options, archives)
         experiment = plan_once(workspace, options)
         runs = list_runs(workspace, experiment, options)
         for name in {run.model.trainer for run in runs if not run.is_done}:
             if name in RIVALS:  # A missing extra or a 2D plan then shows before any training.
                 planned_network(find_trainer(name), experiment.plans, experiment.configuration, experiment.dataset)
             require_one_schedule(name, named_schedule(name), experiment.configuration.configuration)
-        yield Study(workspace, options, experiment, runs, test, write_record(workspace, runs, options))
+        record = write_record(workspace, runs, options)
+        if workspace.in_place:
+            in_place.reuse_finished_folds(runs, experiment)
+        yield Study(workspace, options, experiment, runs, test, record)
+
+
+def _convert(workspace: Workspace, paths: Sequence[Path], options: StudyOptions, archives: ExitStack) -> TestSet | None:
+    """Convert the sources, and return any test set. Archives stay unpacked only if that needs them."""
+    if options.plans:
+        raise MMSCAError("-p names the plans of an existing dataset, and goes with -d.")
+    opened = partial(open_sources, output=workspace.root, ignore=workspace.volume_folders)
+    pooled, tested = (archives.enter_context(opened(each)) for each in (paths, options.test))
+    for source in () if workspace.raw.exists() else pooled:
+        _point_to_in_place(source, options)
+    convert_once(workspace, pooled, options)
+    if (test := find_test_set(workspace, pooled, tested, options)) is None:
+        archives.close()
+    return test
+
+
+def _point_to_in_place(source: Source, options: StudyOptions) -> None:
+    """Say that a source which is already an nnU-Net dataset needs no conversion. Refuse it if it is not BraTS."""
+    if not (match := re.match(r"Dataset(\d{3})_", source.path.name)) or not (source.path / "dataset.json").is_file():
+        return
+    advice = f"To study it as it is, give -d {int(match[1])} in place of the folder."
+    mapped = options.conversion.editions or options.conversion.label_maps
+    if not (mapped or read_scheme(source.path / "dataset.json").is_only_brats):
+        raise MMSCAError(f"{source.given} is an nnU-Net dataset with other labels than BraTS's. {advice}")
+    log.warning("%s is an nnU-Net dataset, and will be copied as BraTS's %s. %s", source.given, options.labels, advice)
 
 
 def find_planner(name: str) -> type:
@@ -121,21 +166,28 @@ def convert_once(workspace: Workspace, sources: Sequence[Source], options: Study
 
 
 def plan_once(workspace: Workspace, options: StudyOptions) -> Experiment:
-    """Run nnU-Net's planner, and add the study's configuration to its plans."""
-    planned = workspace.preprocessed / f"{options.planner}.planned"
-    if not planned.exists():
+    """Run nnU-Net's planner unless its plans are there, and add the study's configuration to them."""
+    planner = find_planner(options.planner)
+    own_name = inspect.signature(planner).parameters["plans_name"].default
+    file = workspace.preprocessed / f"{options.plans or own_name}.json"
+    if not file.exists() and file.stem != own_name:
+        raise MMSCAError(f"{file} does not exist. Name a planner with -pl to have plans made.")
+    if not file.exists():
         log.info("Planning with %s.", options.planner)
-        write_json(planned, _plan(workspace, options.planner))
-    parent = Experiment.read(workspace.preprocessed / read_json(planned), options.configuration)
+        _plan(workspace, planner)
+    parent = Experiment.read(file, options.configuration)
     if parent.configuration.previous_stage_name or parent.configuration.next_stage_names:
         raise MMSCAError(
             f"A study does not run cascades such as {parent.name!r}. Use nnUNetv2_train, then mmsca compare."
         )
+    if workspace.in_place:
+        in_place.write_missing_splits(workspace, parent)
+        parent = parent.with_entries(in_place.CONFIGURATION_WORD, {})
     return parent.scaled(preset=options.preset, epochs=options.epochs)
 
 
-def _plan(workspace: Workspace, planner: str) -> str:
-    """Plan in a scratch folder, as nnU-Net writes in place and trusts existing files. Return the plans' file name."""
+def _plan(workspace: Workspace, planner: type) -> None:
+    """Plan in a scratch folder, as nnU-Net writes in place and trusts existing files. The plans appear last."""
     workspace.preprocessed.mkdir(parents=True, exist_ok=True)
     with (
         scratch_folder(workspace.preprocessed.parent) as scratch,
@@ -143,21 +195,21 @@ def _plan(workspace: Workspace, planner: str) -> str:
         environment_variables({"nnUNet_preprocessed": str(scratch), "nnUNet_n_proc_DA": "1"}),
         workspace.output_to_log(),
     ):
-        (staged := Path(scratch, DATASET)).mkdir()
+        (staged := Path(scratch, workspace.dataset)).mkdir()
         for known in workspace.preprocessed.glob("dataset_fingerprint.json"):
             shutil.copy(known, staged)
-        _extract_fingerprint()
-        _, identifier = nnunet.plan_experiment_dataset(DATASET_ID, find_planner(planner))
-        for file in staged.iterdir():
+        _extract_fingerprint(workspace)
+        _, identifier = nnunet.plan_experiment_dataset(workspace.dataset_id, planner)
+        for file in sorted(staged.iterdir(), key=lambda each: each.stem == identifier):
             if not (workspace.preprocessed / file.name).exists():
                 file.replace(workspace.preprocessed / file.name)
-    return f"{identifier}.json"
 
 
-def _extract_fingerprint() -> None:
-    """Extract the fingerprint from fewer samples: nnU-Net sorts 10⁸ per sequence (5 GiB), which only CT needs."""
-    extractor = DatasetFingerprintExtractor(DATASET_ID, process_count())
-    extractor.num_foreground_voxels_for_intensitystats, extractor.show_progress_bar = INTENSITY_SAMPLES, _on_terminal()
+def _extract_fingerprint(workspace: Workspace) -> None:
+    extractor = DatasetFingerprintExtractor(workspace.dataset_id, process_count())
+    extractor.show_progress_bar = _on_terminal()
+    if not workspace.in_place:  # nnU-Net sorts 10⁸ samples of each sequence (5 GiB), which only CT needs.
+        extractor.num_foreground_voxels_for_intensitystats = INTENSITY_SAMPLES
     extractor.run()
 
 
@@ -175,18 +227,29 @@ def is_preprocessed(workspace: Workspace, experiment: Experiment) -> bool:
 
 
 def preprocess_once(workspace: Workspace, experiment: Experiment) -> None:
-    if is_preprocessed(workspace, experiment):
-        return
+    identifier = experiment.configuration.data_identifier
+    with FileLock(workspace.lock(identifier)):
+        if is_preprocessed(workspace, experiment):
+            return
+        (done := workspace.preprocessing_record(identifier)).unlink(missing_ok=True)
+        if not (workspace.in_place and in_place.has_users_data(workspace, experiment)):
+            _preprocess(workspace, experiment)
+        write_json(done, _preprocessing_settings(experiment))
+
+
+def _preprocess(workspace: Workspace, experiment: Experiment) -> None:
+    """Preprocess, and copy the masks that are missing or cut off. nnU-Net's own step would also replace older ones."""
+    labels, identifier = in_place.raw_labels(workspace), experiment.configuration.data_identifier
     log.info("Preprocessing.")
-    (done := workspace.preprocessing_record(experiment.configuration.data_identifier)).unlink(missing_ok=True)
-    for mask in workspace.preprocessed.glob("gt_segmentations/*"):  # nnU-Net would keep a truncated copy.
-        if mask.stat().st_size != (workspace.raw / "labelsTr" / mask.name).stat().st_size:
-            mask.unlink()
-    with workspace.nnunet_environment(), workspace.output_to_log():
-        nnunet.preprocess_dataset(
-            DATASET_ID, experiment.plans.plans_name, [experiment.name], [process_count()], False, _on_terminal()
-        )
-    write_json(done, _preprocessing_settings(experiment))
+    (references := workspace.preprocessed / "gt_segmentations").mkdir(exist_ok=True)
+    for case, label in labels.items():
+        copy = references / (case + experiment.dataset["file_ending"])
+        if not copy.exists() or not (workspace.in_place or copy.stat().st_size == Path(label).stat().st_size):
+            write_bytes(copy, Path(label).read_bytes())
+    preprocessor = experiment.configuration.preprocessor_class(verbose=False)
+    preprocessor.show_progress_bar = _on_terminal()
+    with workspace.nnunet_environment(), workspace.output_to_log(identifier):
+        preprocessor.run(workspace.dataset_id, experiment.name, experiment.plans.plans_name, process_count())
 
 
 def _preprocessing_settings(experiment: Experiment) -> JsonObject:
@@ -203,21 +266,26 @@ def _on_terminal() -> bool:
 
 def write_record(workspace: Workspace, runs: Sequence[Run], options: StudyOptions) -> JsonObject:
     """Write `study.json`, and refuse results trained on other splits or plans than those now in the folder."""
-    sources = {case: entry["sha256"] for case, entry in read_json(workspace.raw / SOURCES_FILE).items()}
+    if workspace.in_place:
+        sources = {file.name: file_digest(file) for file in workspace.preprocessed.glob("dataset*.json")}
+    else:
+        sources = {case: entry["sha256"] for case, entry in read_json(workspace.raw / SOURCES_FILE).items()}
     splits = workspace.preprocessed / "splits_final.json"
     record: JsonObject = {
         "format": RECORD_FORMAT,
+        "in_place": workspace.in_place,
         "data_sha256": digest(sources),
         "splits_sha256": digest([{side: sorted(cases) for side, cases in fold.items()} for fold in read_json(splits)]),
         "settings": _changed(asdict(options), asdict(StudyOptions())) | {"trainers": list(options.trainers)},
         "software": describe_software(*PACKAGES),
     }
     earlier = read_json_if_complete(file := workspace.root / "study.json") or record
-    if earlier["splits_sha256"] != record["splits_sha256"] and any(
-        map(_has_weights, ModelFolder.all_in(workspace.results))
+    models = [run.model for run in runs] if workspace.in_place else ModelFolder.all_in(workspace.results)
+    if (earlier["splits_sha256"] != record["splits_sha256"] and any(map(_has_weights, models))) or any(
+        run.fold.is_finished and run.fold.validated_cases() != set(run.validation_cases) for run in runs
     ):
         raise MMSCAError(
-            f"{splits} has changed since the study's models were trained. Restore it, or choose another -o."
+            f"{splits} has changed since the study's models were trained. Restore it, or remove those models."
         )
     for model in dict.fromkeys(each.model for run in runs for each in (run, run.pretraining) if each):
         _require_same_plans(model, workspace)

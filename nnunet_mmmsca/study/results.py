@@ -14,13 +14,14 @@ from pathlib import Path
 import pandas as pd
 from nnunetv2.ensembling.ensemble import ensemble_crossvalidations
 
+from nnunet_mmmsca import discovery
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.folders import FoldName, ModelFolder
 from nnunet_mmmsca.nnunet.plans import Experiment
 from nnunet_mmmsca.report import experiments
-from nnunet_mmmsca.report.compare import ExtraResults, render_report
+from nnunet_mmmsca.report.compare import ExtraResults, Results, announce, render_report
 from nnunet_mmmsca.report.comparison import Comparison, score_models
-from nnunet_mmmsca.scoring.cross_validation import read_cross_validations
+from nnunet_mmmsca.scoring.cross_validation import read_cross_validations, renamed
 from nnunet_mmmsca.study.prepare import Study, process_count
 from nnunet_mmmsca.study.runs import Run
 from nnunet_mmmsca.study.test_set import score_test_set
@@ -32,22 +33,28 @@ from nnunet_mmmsca.utils.output_files import OutputFiles
 log = logging.getLogger(__name__)
 
 
-def write_report(study: Study, winners: list[Run], *, device: str) -> Path:
-    """Score the study's runs, which must all be done, and return the path of `report.html`."""
+def write_report(study: Study, winners: list[Run], *, device: str) -> Results:
+    """Score the study's runs, which must all be done. The report is written before the test sets, and again after."""
     workspace, models = study.workspace, _models(study, winners)
     comparison, extras = _compare(study, models), []
     if winners:
         losses = _grid_losses(study.runs, winners)
         extras.append(ExtraResults("grid.csv", losses, [experiments.grid(losses)]))
+
+    def write() -> None:
+        files = render_report(comparison, extras, record=study.record)
+        OutputFiles(workspace.report / "cases.csv", move_others=True).write(files)
+
+    log.info("The models, for mmsca predict -m:%s", "".join(f"\n  {model.path}" for model in models))
+    if study.options.trainer_files:
+        log.info("To predict with your own trainers, set %s=%s", discovery.VARIABLE, workspace.trainers)
+    write()
     if study.test:
         scores = score_test_set(study.test, comparison, workspace, device=device)
-        extras.append(
-            ExtraResults("test.csv", scores, [experiments.test_sets(scores, study.test.table, comparison.mean_regions)])
-        )
-    log.info("The models, for mmsca predict -m:%s", "".join(f"\n  {model.path}" for model in models))
-    files = render_report(comparison, extras, record=study.record)
-    OutputFiles(workspace.report / "cases.csv", move_others=True).write(files)
-    return workspace.report / "report.html"
+        table = experiments.test_sets(scores, study.test.table, comparison.mean_regions)
+        extras.append(ExtraResults("test.csv", scores, [table]))
+        write()
+    return announce(comparison, workspace.report)
 
 
 def _models(study: Study, winners: list[Run]) -> list[ModelFolder]:
@@ -66,6 +73,9 @@ def _compare(study: Study, models: list[ModelFolder]) -> Comparison:
     validated = read_cross_validations(
         [model.path for model in models + ensemble], folds=folds, seeds=seeds, rule=study.options.rule
     )
+    shown = dict(zip(study.options.trainers, study.options.names, strict=False))
+    trainer_of = {model.name: model.folder.trainer for model in validated}
+    validated = renamed(validated, {name: name.replace(t, shown.get(t, t), 1) for name, t in trainer_of.items()})
     comparison = score_models(validated, study.workspace.report, seeds=seeds)
     for name, repeats in comparison.repeats.items():
         for model, trials in zip(repeats, comparison.trials[name], strict=True):

@@ -56,6 +56,7 @@ class Run:
         weights: A file of weights to start from, with the heads.
     """
 
+    workspace: Workspace
     fold: Fold
     cost: Cost
     config: RunConfig = field(default_factory=RunConfig)
@@ -84,10 +85,6 @@ class Run:
     @property
     def model(self) -> ModelFolder:
         return self.fold.model
-
-    @property
-    def workspace(self) -> Workspace:
-        return Workspace(self.model.path.parents[2])
 
     @property
     def needs_validation(self) -> bool:
@@ -156,7 +153,7 @@ def plan_run(workspace: Workspace, experiment: Experiment, trainer: str, config:
     """Add the run's configuration to the plans, and return a run of `fold_all`."""
     configured = experiment.with_config(config)
     model = ModelFolder.named(workspace.results, trainer, configured.plans.plans_name, configured.name)
-    return Run(model.fold("all"), _cost_of(configured, trainer_class(trainer)), config)
+    return Run(workspace, model.fold("all"), _cost_of(configured, trainer_class(trainer)), config)
 
 
 def trainer_class(name: str) -> type[nnUNetTrainer]:

@@ -3,7 +3,6 @@
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -14,6 +13,7 @@ from nnunet_mmmsca.study.cluster import PREPROCESSING_JOB, REPORT_JOB, live_jobs
 from nnunet_mmmsca.study.workspace import Workspace
 from nnunet_mmmsca.training.names import PRETRAINER
 from nnunet_mmmsca.utils.files import read_json, write_json
+from nnunet_mmmsca.utils.tables import aligned
 
 Phase = Literal["waiting", "running", "stopped", "failed", "finished", "unknown"]
 _STATE_SUFFIX = ".state.json"
@@ -94,7 +94,8 @@ def _jobs(workspace: Workspace) -> dict[str, str]:
 
 def _read_runs(workspace: Workspace, jobs: dict[str, str]) -> list[RunStatus]:
     states, locked = read_states(workspace), workspace.is_locked
-    begun = [fold for model in ModelFolder.all_in(workspace.results) for fold in model.folds()]
+    models = [] if workspace.in_place else ModelFolder.all_in(workspace.results)
+    begun = [fold for model in models for fold in model.folds()]
     names = states.keys() | {fold.run_name for fold in begun if not fold.path.is_symlink()}
     folds = [Fold.of_run(workspace.results, name) for name in sorted(names)]
     return [_status(workspace, f, _current_state(states.get(f.run_name), f, jobs, locked=locked)) for f in folds]
@@ -118,7 +119,7 @@ def describe_status(folder: Path) -> str:
     ]
     header = ["Model", "Fold", "State", "Epoch", "Dice", "Time left", "Job" if any(run.job for run in runs) else ""]
     counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items())
-    lines = [*_aligned([header, *rows]), "", f"Runs: {counts}."] if runs else ["No run has begun."]
+    lines = [*aligned([header, *rows]), "", f"Runs: {counts}."] if runs else ["No run has begun."]
     lines += [f"{r.model} fold {r.fold} failed: {r.cause}\n  Its log is {r.log}" for r in runs if r.state == "failed"]
     lines += [
         f"Job {r.job} ended before its run did. Its log is {r.log}" for r in runs if r.state == "stopped" and r.job
@@ -134,7 +135,7 @@ def format_duration(seconds: float) -> str:
 
 
 def _open(folder: Path) -> Workspace:
-    if not (workspace := Workspace(folder.absolute())).logs.is_dir():
+    if not (workspace := Workspace.open(folder)).logs.is_dir():
         raise MMSCAError(f"{folder} is not a study. Name the folder that mmsca study was given with -o.")
     return workspace
 
@@ -185,8 +186,3 @@ def _other_steps(workspace: Workspace, jobs: dict[str, str]) -> list[str]:
             lines.append(f"The {step} is job {job}: {state}. Its log is {workspace.job_log(job)}")
     report = workspace.report / "report.html"
     return [*lines, f"The latest report is {report}"] if report.exists() else lines
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

@@ -9,32 +9,42 @@ from pathlib import Path
 
 from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.errors import raise_if_any
+from nnunet_mmmsca.report.compare import Results
 from nnunet_mmmsca.study import prepare, slurm
 from nnunet_mmmsca.study.cluster import Cluster, forget_jobs, job_name
 from nnunet_mmmsca.study.options import StudyOptions
-from nnunet_mmmsca.study.prepare import Study, open_study
+from nnunet_mmmsca.study.prepare import Study, StudyData, open_study
 from nnunet_mmmsca.study.results import choose_winners, write_report
 from nnunet_mmmsca.study.runner import describe_failure, run_locally
 from nnunet_mmmsca.study.runs import Run, pending_runs, seconds_per_pass
 from nnunet_mmmsca.study.status import State, format_duration, read_states
 from nnunet_mmmsca.training.devices import choose_device
-from nnunet_mmmsca.utils.files import atomic_folder
+from nnunet_mmmsca.utils.files import PathLike, as_paths, atomic_folder
 
 log = logging.getLogger(__name__)
 
 DEMO_CASES = 15
 
 
-def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> Path:
-    """Run whatever is not finished under `output`, and return the path of `report.html`.
+def run_study(
+    sources: PathLike | Sequence[PathLike] | int, output: PathLike, options: StudyOptions | None = None
+) -> Results:
+    """Train and compare models by cross-validation. A rerun does only what is not finished.
 
     nnU-Net spawns processes, so a script must call this under `if __name__ == "__main__":`.
 
+    Args:
+        sources: BraTS downloads, or the ID of a dataset in nnU-Net's own folders.
+        output: The study's folder.
+        options: The trainers, folds, seeds and so on.
+
     Example:
-        run_study([Path("MICCAI_BraTS2020_TrainingData")], Path("study"), StudyOptions(preset="small"))
+        results = run_study(502, "study", StudyOptions(trainers=["StockTrainer", "my_trainers.py:MyTrainer"]))
+        print(results.summary)
     """
+    options = options or StudyOptions()
     device = choose_device(options.device)
-    with open_study(sources, output, options) as study:
+    with open_study(_as_data(sources), Path(output), options) as study:
         forget_jobs(study.workspace)
         if pending := pending_runs(study.runs):
             log.info("%s, on %s, with -c %s.", _to_do(pending, study.runs), device, study.experiment.name)
@@ -44,7 +54,13 @@ def run_study(sources: Sequence[Path], output: Path, options: StudyOptions) -> P
         return _report(study, run_locally(pending, device=device, side_by_side=bool(options.preset)), device=device)
 
 
-def submit_study(sources: Sequence[Path], output: Path, options: StudyOptions, cluster: Cluster) -> Path:
+def _as_data(sources: PathLike | Sequence[PathLike] | int) -> StudyData:
+    return sources if isinstance(sources, int) else as_paths(sources)
+
+
+def submit_study(
+    sources: PathLike | Sequence[PathLike] | int, output: PathLike, options: StudyOptions, cluster: Cluster
+) -> Path:
     """Convert and plan here, leave the rest to Slurm, and return the path that `report.html` will have.
 
     Example:
@@ -52,7 +68,7 @@ def submit_study(sources: Sequence[Path], output: Path, options: StudyOptions, c
     """
     slurm.require_slurm()
     device = options.device or "cuda"  # A login node has no GPU to find.
-    with open_study(sources, output, options) as study:
+    with open_study(data := _as_data(sources), Path(output), options) as study:
         workspace, pending = study.workspace, pending_runs(study.runs)
         ready = not pending or prepare.is_preprocessed(workspace, study.experiment)
         count = slurm.submit(
@@ -61,7 +77,7 @@ def submit_study(sources: Sequence[Path], output: Path, options: StudyOptions, c
             cluster,
             device=device,
             first=None if ready else partial(prepare.preprocess_once, workspace, study.experiment),
-            last=partial(_report_after_jobs, sources, workspace.root, replace(options, device=device), Path.cwd()),
+            last=partial(_report_after_jobs, data, workspace.root, replace(options, device=device), Path.cwd()),
         )
     log.info("%s. Submitted %d jobs.", _to_do(pending, study.runs), count)
     log.info("mmsca status follows them, and scancel --name %s stops them.", job_name(workspace))
@@ -77,15 +93,15 @@ def demo_source(output: Path) -> Path:
     return source
 
 
-def _report_after_jobs(sources: Sequence[Path], output: Path, options: StudyOptions, folder: Path) -> None:
+def _report_after_jobs(data: StudyData, output: Path, options: StudyOptions, folder: Path) -> None:
     os.chdir(folder)  # Where the command's relative paths start.
-    with open_study(sources, output, options, last_job=True) as study:
+    with open_study(data, output, options, last_job=True) as study:
         states = read_states(study.workspace)
         failures = [describe_failure(run, states.get(run.name, State("stopped"))) for run in pending_runs(study.runs)]
         print(_report(study, failures, device=choose_device(options.device)))
 
 
-def _report(study: Study, failures: list[str], *, device: str) -> Path:
+def _report(study: Study, failures: list[str], *, device: str) -> Results:
     """Validate a grid's winners, and report the folds that every model has finished. Then raise any failures."""
     runs = _in_complete_folds(study.runs, study.runs)
     winners = choose_winners(runs)

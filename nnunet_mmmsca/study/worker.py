@@ -27,6 +27,7 @@ from nnunet_mmmsca.scoring.metrics import dice_by_region
 from nnunet_mmmsca.study.runs import Run, trainer_class
 from nnunet_mmmsca.training.devices import describe_device
 from nnunet_mmmsca.training.resumable import follow_planned_schedule
+from nnunet_mmmsca.training.tracking import add_tensorboard
 from nnunet_mmmsca.utils.files import read_json
 from nnunet_mmmsca.utils.machine import PACKAGES, describe_processor, describe_software
 from nnunet_mmmsca.utils.memory import keep_freed_memory
@@ -37,7 +38,7 @@ LOCK_SECONDS = 600  # The worker of a study that was killed may still be saving.
 def run_worker(run: Run, *, device: str, threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    with FileLock(run.workspace.logs / f"{run.name}.lock", timeout=LOCK_SECONDS), run.workspace.nnunet_environment():
+    with FileLock(run.workspace.lock(run.name), timeout=LOCK_SECONDS), run.workspace.nnunet_environment():
         if not run.is_done and (run.needs_validation or not run.fold.is_trained):
             trainer = _make_trainer(run, device)
             _load_weights(run, trainer)
@@ -62,6 +63,7 @@ def _make_trainer(run: Run, device: str) -> nnUNetTrainer:
     if not run.workspace.preprocessing_record(planned.data_identifier).exists():
         raise MMSCAError("The preprocessing has not finished.")
     follow_planned_schedule(trainer)
+    add_tensorboard(trainer)
     if device == "cpu":
         keep_freed_memory(planned.batch_size, planned.patch_size, bytes_per_value=4)
     return trainer
@@ -93,10 +95,11 @@ def _train(run: Run, trainer: nnUNetTrainer) -> None:
 def _validate(run: Run, trainer: nnUNetTrainer) -> None:
     """Validate the fold. Full probability maps take tens of megabytes a case, so keep them only for an ensemble."""
     run.fold.summary_file.unlink(missing_ok=True)
-    trainer.perform_actual_validation(True)
+    scheme = LabelScheme.of_predictions(trainer.dataset_json)
+    trainer.perform_actual_validation(run.save_probabilities or scheme.is_brats)
     for case in () if run.save_probabilities else run.validation_cases:
         path = run.fold.validation / (case + trainer.dataset_json["file_ending"])
-        save_component_probabilities(Mask(path, LabelScheme.of_predictions(trainer.dataset_json)))
+        save_component_probabilities(Mask(path, scheme))
         for suffix in (".npz", ".pkl"):
             path.with_name(case + suffix).unlink(missing_ok=True)
     if run.needs_validation:

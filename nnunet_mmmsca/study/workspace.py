@@ -1,5 +1,7 @@
 """The folders of a study, its lock, and the environment variables that point nnU-Net at them."""
 
+from __future__ import annotations
+
 import os
 import signal
 import threading
@@ -10,30 +12,84 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca import discovery
+from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.nnunet.folders import NNUNET_FOLDERS
-from nnunet_mmmsca.utils.files import remove_abandoned_scratch
+from nnunet_mmmsca.utils.files import read_json_if_complete, remove_abandoned_scratch, write_json
 
 DATASET_ID = 1
 DATASET = f"Dataset{DATASET_ID:03d}_BraTS"
-_LOCK = "study.lock"
+_LOCK, _IN_PLACE = "study.lock", "nnunet_folders.json"
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """A study's folder. It holds nnU-Net's three folders, unless the study is in place, on the user's own."""
+
     root: Path
+    dataset: str = DATASET
+    users_folders: tuple[Path, ...] = ()  # In the order of NNUNET_FOLDERS.
+
+    @classmethod
+    def open(cls, root: Path) -> Workspace:
+        stored = read_json_if_complete(cls(root := root.absolute()).logs / _IN_PLACE)
+        return cls(root, stored["dataset"], tuple(map(Path, stored["folders"]))) if stored else cls(root)
+
+    @classmethod
+    def of_dataset(cls, root: Path, dataset_id: int) -> Workspace:
+        """Return a study in place, on a dataset in the folders that nnU-Net's environment variables name."""
+        if unset := [name for name in NNUNET_FOLDERS if not os.environ.get(name)]:
+            raise MMSCAError(f"A study with -d works in nnU-Net's own folders. Set {' and '.join(unset)}.")
+        folders = tuple(Path(os.environ[name]).absolute() for name in NNUNET_FOLDERS)
+        names = {path.name for folder in folders[:2] for path in folder.glob(f"Dataset{dataset_id:03d}_*/")}
+        if len(names) != 1:
+            found = format_names(names) or "none"
+            raise MMSCAError(f"nnUNet_raw and nnUNet_preprocessed must hold one dataset {dataset_id}, not {found}.")
+        return cls(root.absolute(), names.pop(), folders)
+
+    def claim(self) -> None:
+        """Record where the study's data is, and refuse a folder that holds a study of other data."""
+        earlier = self.open(self.root)
+        if (earlier.in_place or earlier.raw.exists()) and (earlier.dataset, earlier.in_place) != (
+            self.dataset,
+            self.in_place,
+        ):
+            raise MMSCAError(f"{self.root} holds a study of {earlier.raw}. Choose another folder.")
+        if self.in_place:
+            write_json(self.logs / _IN_PLACE, {"dataset": self.dataset, "folders": list(map(str, self.users_folders))})
+
+    @property
+    def in_place(self) -> bool:
+        return bool(self.users_folders)
+
+    @property
+    def dataset_id(self) -> int:
+        return int(self.dataset.removeprefix("Dataset")[:3])
+
+    @property
+    def nnunet_folders(self) -> tuple[Path, ...]:
+        return self.users_folders or tuple(self.root / name for name in NNUNET_FOLDERS)
 
     @property
     def raw(self) -> Path:
-        return self.root / "nnUNet_raw" / DATASET
+        return self.nnunet_folders[0] / self.dataset
 
     @property
     def preprocessed(self) -> Path:
-        return self.root / "nnUNet_preprocessed" / DATASET
+        return self.nnunet_folders[1] / self.dataset
 
     @property
     def results(self) -> Path:
-        return self.root / "nnUNet_results" / DATASET
+        return self.nnunet_folders[2] / self.dataset
+
+    @property
+    def trainers(self) -> Path:
+        """The folder through which nnU-Net finds the trainers that were given as files."""
+        return self.root / "trainers"
+
+    def lock(self, name: str) -> Path:
+        """Return a lock's path. Studies in place may share their runs and their preprocessed data."""
+        return (self.results / ".locks" if self.in_place else self.logs) / f"{name}.lock"
 
     @property
     def test(self) -> Path:
@@ -54,7 +110,7 @@ class Workspace:
 
     def preprocessing_record(self, data_identifier: str) -> Path:
         """Return the path of the file that is written once this preprocessed data is complete."""
-        return self.preprocessed / f"{data_identifier}.preprocessed"
+        return (self.logs if self.in_place else self.preprocessed) / f"{data_identifier}.preprocessed"
 
     def log(self, run: str) -> Path:
         return self.logs / f"{run}.log"
@@ -82,17 +138,19 @@ class Workspace:
             yield
 
     def nnunet_environment(self) -> AbstractContextManager[None]:
-        return environment_variables({name: str(self.root / name) for name in NNUNET_FOLDERS})
+        searched = os.pathsep.join(filter(None, [str(self.trainers), os.environ.get(discovery.VARIABLE)]))
+        folders = zip(NNUNET_FOLDERS, map(str, self.nnunet_folders), strict=True)
+        return environment_variables(dict(folders) | {discovery.VARIABLE: searched})
 
     def remove_leftovers(self) -> None:
         """Remove the scratch folders left by a study that was killed."""
-        for parent in (self.root, *self.root.glob("nnUNet_*"), self.results, self.results / "ensembles"):
+        for parent in (self.root, *self.nnunet_folders, self.results, self.results / "ensembles"):
             remove_abandoned_scratch(parent)
 
     @contextmanager
-    def output_to_log(self) -> Iterator[None]:
+    def output_to_log(self, name: str = "study") -> Iterator[None]:
         """Prepare for calling nnU-Net in this process: log what it prints, and use the default SIGTERM handler."""
-        with (self.logs / "study.log").open("a", encoding="utf-8") as log, redirect_stdout(log), _default_sigterm():
+        with self.log(name).open("a", encoding="utf-8") as log, redirect_stdout(log), _default_sigterm():
             yield
 
 

@@ -1,9 +1,13 @@
 """Finding a trainer as nnU-Net does, and building and measuring its network."""
 
+import importlib
 import inspect
 import io
+import sys
+import traceback
 import warnings
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
@@ -13,13 +17,18 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from nnunet_mmmsca import discovery
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.loading import require_known_network
 from nnunet_mmmsca.training import trainers
 from nnunet_mmmsca.training.names import ABLATION, CONTROL, ROBUST
-from nnunet_mmmsca.utils.files import JsonObject
+from nnunet_mmmsca.utils.files import JsonObject, write_bytes
 
 _NETWORK_ATTRIBUTES = ("build_network_architecture", "build_network", "msca", "gaf", "stand_ins")
+
+
+class UnknownTrainerError(MMSCAError):
+    """No installed trainer has this name."""
 
 
 def find_trainer(name: str) -> type[nnUNetTrainer]:
@@ -33,7 +42,40 @@ def search_as_nnunet(name: str) -> type[nnUNetTrainer]:
             warnings.simplefilter("ignore", FutureWarning)  # From other trainers, which the search imports.
             return recursive_find_trainer_class_by_name(name)
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise MMSCAError(f"nnU-Net finds no trainer {name!r}. Ours are {', '.join(trainers.__all__)}.") from error
+        raise UnknownTrainerError(
+            f"nnU-Net finds no trainer {name!r}. For your own, add its file's folder to {discovery.VARIABLE}, or give "
+            f"a study FILE.py:{name}. Ours are {', '.join(trainers.__all__)}."
+        ) from error
+
+
+def load_trainer(file: str | Path, name: str) -> type[nnUNetTrainer]:
+    """Import a trainer from the user's own file, which may import the modules beside it."""
+    file = Path(file)
+    if not file.is_file() or file.suffix != ".py":
+        raise MMSCAError(f"{file} is not a Python file.")
+    if name in trainers.__all__ or name == "nnUNetTrainer" or "__" in name:
+        raise MMSCAError(f"Give {name} in {file} a name that no installed trainer has, without a double underscore.")
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # Also for the loader processes that nnU-Net spawns.
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(file.stem)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        place = f" in line {lines[-1]}" if lines else ""
+        raise MMSCAError(f"Importing {file} failed{place} with {type(error).__name__}: {error}") from error
+    if module.__file__ != str(file):
+        raise MMSCAError(f"Python already has a module called {file.stem}. Rename {file}.")
+    if not (isinstance(trainer := getattr(module, name, None), type) and issubclass(trainer, nnUNetTrainer)):
+        raise MMSCAError(f"{file} has no class {name} that derives from EngineTrainer or nnUNetTrainer.")
+    return trainer
+
+
+def link_trainer(file: Path, name: str, *, folder: Path) -> None:
+    """Write a module through which nnU-Net finds the trainer. It would import every file in the user's own folder."""
+    folder.mkdir(exist_ok=True)
+    source = f"from {__name__} import load_trainer\n\n{name} = load_trainer({str(file)!a}, {name!r})\n"
+    write_bytes(folder / f"load_{name}.py", source.encode())
 
 
 def trainer_with_same_network(trainer: type) -> str | None:

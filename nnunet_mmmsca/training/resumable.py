@@ -27,6 +27,7 @@ from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.nnunet.config import RECIPE_SETTINGS, RunConfig, Schedule, require_one_schedule
 from nnunet_mmmsca.nnunet.folders import LATEST_CHECKPOINT, Fold
 from nnunet_mmmsca.training import upstream
+from nnunet_mmmsca.training.tracking import add_tensorboard
 from nnunet_mmmsca.utils.files import JsonObject, atomic_file, read_json
 
 RESUME_KEY = "mmsca_resume"
@@ -57,6 +58,7 @@ class ResumableTrainer(nnUNetTrainer):
     ) -> None:
         super().__init__(plans, configuration, fold, dataset_json, device)
         follow_planned_schedule(self)
+        add_tensorboard(self)
         self.config = self.config_from_plans(self.configuration_manager.configuration)
         self.label_fraction = self.config.label_fraction  # nnU-Net saves it in debug.json, where a report reads it.
         self._resumed: JsonObject | None = None  # What the loaded checkpoint holds under RESUME_KEY.

@@ -7,10 +7,10 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 from filelock import FileLock
 
@@ -21,6 +21,18 @@ _IN_USE = ".lock"
 _SECONDS_TO_LOCK = 60  # An empty scratch folder may be one whose process has only just made it.
 
 JsonObject: TypeAlias = dict[str, Any]  # The plans, a dataset.json, or a part of such a file.
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Item = TypeVar("Item", bound=PathLike)
+
+
+def as_list(given: Item | Sequence[Item]) -> list[Item]:
+    """Return a list, where a caller may give one path or name in place of several."""
+    return [cast(Item, given)] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def as_paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(each) for each in as_list(given)]
 
 
 @contextmanager

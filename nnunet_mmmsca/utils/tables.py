@@ -1,10 +1,15 @@
 """Text tables, number formats, and escaping of users' text for Markdown, LaTeX and spreadsheets."""
 
+from __future__ import annotations
+
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import pandas as pd
+if TYPE_CHECKING:  # `mmsca status` must answer at once.
+    import pandas as pd
 
 # An underscore between two letters or digits cannot start emphasis, so case names stay readable.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
@@ -24,6 +29,11 @@ class Table:
     rows: Sequence[Sequence[str]]
     text_columns: int = 1  # The others hold numbers.
 
+    @property
+    def name(self) -> str:
+        """Its anchor on the page, and its label in LaTeX."""
+        return re.sub(r"[^a-z0-9]+", "-", self.title.partition(" from ")[0].lower()).strip("-")
+
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     rule = ["---" if index < text_columns else "---:" for index in range(len(header))]
@@ -31,8 +41,13 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_co
     return "\n".join(f"| {' | '.join(row)} |" for row in (titles, rule, *cells))
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
 def format_number(value: float, digits: int) -> str:
-    return "" if pd.isna(value) else f"{value:.{digits}f}"
+    return "" if math.isnan(value) else f"{value:.{digits}f}"
 
 
 def format_numbers(values: Iterable[float], digits: int = 3) -> list[str]:

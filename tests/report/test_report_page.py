@@ -23,7 +23,7 @@ def report(tmp_path_factory):
         write_model(root, "A", mask(oedema=30), folds=folds),
         write_model(root, MODEL, mask(enhancing=0), folds=folds),
     )
-    return compare(models, root / "report").parent
+    return compare(models, root / "report").path.parent
 
 
 def test_names_stay_text_in_the_spreadsheet_markdown_latex_and_figures(report):

@@ -56,15 +56,15 @@ OUTSIDE = -1  # nnU-Net's label beyond the case and beyond its non-zero mask.
 LABELS_AT_ONCE = 8
 
 
-_STOCK_TRANSFORMS = (
-    ContrastTransform,
-    GammaTransform,
-    GaussianBlurTransform,
-    GaussianNoiseTransform,
-    MirrorTransform,
-    MultiplicativeBrightnessTransform,
-    SimulateLowResolutionTransform,
-)
+_STOCK_TRANSFORMS = {
+    ContrastTransform: "contrast",
+    GammaTransform: "gamma",
+    GaussianBlurTransform: "Gaussian blur",
+    GaussianNoiseTransform: "Gaussian noise",
+    MirrorTransform: "mirroring",
+    MultiplicativeBrightnessTransform: "brightness",
+    SimulateLowResolutionTransform: "simulated low resolution",
+}
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Augmentation:
         """Read a pipeline in nnU-Net's order, and refuse a transform that the engine would drop or move."""
         augmentation, last_stage = cls(), 0
         for transform in pipeline.transforms:
-            stage = next((i for i, kinds in enumerate(_STAGES) if isinstance(transform, kinds)), _PER_SAMPLE)
+            stage = _stage_of(transform)
             if stage < last_stage or (isinstance(transform, SpatialTransform) and augmentation.spatial):
                 raise MMSCAError(
                     f"The engine cannot run {type(transform).__name__} at that place in the pipeline. Put it between "
@@ -104,6 +104,13 @@ class Augmentation:
             elif isinstance(transform, RemoveLabelTransform) and (transform.label_value, transform.set_to) != (-1, 0):
                 raise MMSCAError("The engine removes only the label -1. Override get_training_transforms for others.")
         return augmentation
+
+    def describe(self) -> str:
+        """Return the transforms' names in words."""
+        spatial = {"rotation": self.spatial.p_rotation, "scaling": self.spatial.p_scaling} if self.spatial else {}
+        kinds = [type(each.transform if isinstance(each, RandomTransform) else each) for each in self.per_sample]
+        names = [_STOCK_TRANSFORMS.get(kind, kind.__name__) for kind in kinds]
+        return ", ".join(dict.fromkeys([*(name for name, chance in spatial.items() if chance), *names]))
 
     def draw_matrix(self) -> np.ndarray | None:
         """Draw a rotation and scaling, or None. For 2D and for thick slices it leaves the first axis alone."""
@@ -129,6 +136,17 @@ class Augmentation:
             masks = [functools.reduce(operator.or_, (target == value for value in region)) for region in self.regions]
             target = torch.cat(masks, dim=1)
         return [_downsample(target, scale) for scale in self.scales] if self.scales else target
+
+
+def _stage_of(transform: BasicTransform) -> int:
+    return next((stage for stage, kinds in enumerate(_STAGES) if isinstance(transform, kinds)), _PER_SAMPLE)
+
+
+def with_transforms(pipeline: ComposeTransforms, extra: Sequence[BasicTransform]) -> ComposeTransforms:
+    """Return the pipeline with `extra` after its own augmentations, and before it masks and makes the targets."""
+    steps = pipeline.transforms
+    place = next((index for index, step in enumerate(steps) if _stage_of(step) > _PER_SAMPLE), len(steps))
+    return ComposeTransforms([*steps[:place], *extra, *steps[place:]])
 
 
 def _downsample(target: Tensor, scale: Sequence[float]) -> Tensor:

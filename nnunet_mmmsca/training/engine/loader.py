@@ -125,7 +125,7 @@ class BatchMaker:
 
     def __init__(self, stock: nnUNetDataLoader, store: CaseStore, device: torch.device) -> None:
         self._stock, self._store, self._device = stock, store, device
-        self._augmentation = Augmentation.of(stock.transforms)
+        self.augmentation = Augmentation.of(stock.transforms)
 
     def choose(self) -> list[Sample]:
         """Choose a batch's cases and boxes with nnU-Net's own code, including its foreground oversampling."""
@@ -134,7 +134,7 @@ class BatchMaker:
             info = self._store.info(case)
             foreground = self._stock.get_do_oversample(position)
             start, end = self._stock.get_bbox(info.shape, foreground, info.class_locations)
-            patch, matrix = self._stock.final_patch_size, self._augmentation.draw_matrix()
+            patch, matrix = self._stock.final_patch_size, self.augmentation.draw_matrix()
             samples.append(Sample(case, locate_patch(info.shape, start=start, end=end, patch=patch, matrix=matrix)))
         return samples
 
@@ -149,10 +149,10 @@ class BatchMaker:
     def assemble(self, samples: list[Sample], crops: list[Crop]) -> Batch:
         pairs = [self._patch(sample.location, each) for sample, each in zip(samples, crops, strict=True)]
         images, labels = (torch.stack(tensors) for tensors in zip(*pairs, strict=True))
-        self._augmentation.mask(images, labels)
+        self.augmentation.mask(images, labels)
         return {
             "data": images,
-            "target": self._augmentation.targets(labels),
+            "target": self.augmentation.targets(labels),
             "keys": [sample.case for sample in samples],
         }
 
@@ -161,7 +161,7 @@ class BatchMaker:
         image, labels = resample_patch(image, labels, location, values=crop.values)
         if self._stock.patch_size_was_2d:
             image, labels = image[:, 0], labels[:, 0]
-        return augment(image, labels, self._augmentation.per_sample)
+        return augment(image, labels, self.augmentation.per_sample)
 
 
 def stream_batches(maker: BatchMaker, *, seed: tuple[int, ...], start: int) -> Generator[Batch, None, None]:

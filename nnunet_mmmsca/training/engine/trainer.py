@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetBaseDataset
@@ -27,6 +28,7 @@ from nnunet_mmmsca.nnunet.folders import BEST_CHECKPOINT
 from nnunet_mmmsca.nnunet.loading import read_checkpoint
 from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.training.devices import autocast, fastest_dtype, in_fastest_layout, why_not_compile
+from nnunet_mmmsca.training.engine.augmentation import with_transforms
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
 from nnunet_mmmsca.training.engine.loader import BatchMaker, CaseStore, seed_generators, stream_batches
 from nnunet_mmmsca.training.engine.optimizers import MuonWithAdamW, make_adam, use_fused_step, warmup_poly_lr
@@ -59,7 +61,11 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
     """nnU-Net's recipe with patches made on the training device, a step that never waits for it, and early stopping.
 
     A subclass declares its network in `build_network`, its loss in `build_loss`, its augmentation in
-    `adapt_transforms`, and the rest of its recipe in the class attributes.
+    `extra_augmentations` or `adapt_transforms`, and the rest of its recipe in the class attributes.
+
+    Example:
+        class AdamWTrainer(EngineTrainer):
+            defaults = RunConfig(optimizer="adamw", initial_lr=1e-3)
     """
 
     defaults = RunConfig()  # For the settings that the plans leave open.
@@ -79,6 +85,10 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
     def adapt_transforms(self, pipeline: ComposeTransforms) -> ComposeTransforms:
         """Return nnU-Net's training or validation pipeline, with any transforms added, changed or left out."""
         return pipeline
+
+    def extra_augmentations(self) -> Sequence[BasicTransform]:
+        """Return transforms of batchgeneratorsv2 to apply to each training patch, after nnU-Net's own."""
+        return ()
 
     def oversampled_labels(self) -> Sequence[int]:
         """Return the labels to centre foreground patches on, if not those that nnU-Net's preprocessing chose."""
@@ -105,6 +115,8 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
     def initialize(self) -> None:
         if self.config.set_aside and (reason := self._why_stock_loader()):
             raise MMSCAError(f"Setting patients aside needs the engine's loader, which does not cover {reason}.")
+        if self.extra_augmentations() and (reason := self._why_stock_loader()):
+            raise MMSCAError(f"extra_augmentations needs the engine's loader, which does not cover {reason}.")
         self.enable_deep_supervision: bool = self.enable_deep_supervision and self.deep_supervision
         self._fresh_seed = secrets.randbits(63) if self.config.seed is None else self.config.seed
         seed_generators(*self._seed_key(0))
@@ -174,6 +186,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
             return super().get_dataloaders()
         store = self._case_store()
         self._makers = [BatchMaker(stock, store, self.device) for stock in self.stock_loaders()]
+        self.augmentations = self._makers[0].augmentation.describe()  # nnU-Net saves it in debug.json, for the report.
         starts = (self._steps, self.current_epoch * self.num_val_iterations_per_epoch)
         train, validation = (
             stream_batches(maker, seed=self._seed_key(stream), start=start)
@@ -205,8 +218,11 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
             "ignore_label": labels.ignore_label,
         }
         pipelines = (
-            self.get_training_transforms(
-                patch, rotation, scales, mirror_axes, thick_slices, configuration.use_mask_for_norm, **targets
+            with_transforms(
+                self.get_training_transforms(
+                    patch, rotation, scales, mirror_axes, thick_slices, configuration.use_mask_for_norm, **targets
+                ),
+                self.extra_augmentations(),
             ),
             self.get_validation_transforms(scales, **targets),
         )
