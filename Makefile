@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+SIMULATOR ?= ../shared/tools/simulated-cuda
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint slow-test slurm-test kill-test editions-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
+.PHONY: install demo test lint slow-test slurm-test kill-test editions-test simulated-gpu-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
 
 install: $(INSTALLED)
 
@@ -34,6 +35,9 @@ kill-test: $(INSTALLED)
 
 editions-test: $(INSTALLED)
 	$(BIN)/python -m pytest -m editions --numprocesses 2
+
+simulated-gpu-test: $(INSTALLED)
+	PYTHONPATH=$(abspath tests/simulated):$(abspath $(SIMULATOR)) $(BIN)/python -m pytest -m gpu -k 'not rivals and not fast_logits and not learns'
 
 gpu-test: gpu
 	$(BIN)/python -m pytest -m gpu

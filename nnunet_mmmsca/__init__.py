@@ -61,11 +61,10 @@ else:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import importlib
-        import os
 
-        if _MODULES[name].startswith("inference"):
-            # Huge pages for feature maps save the kernel much work. torch reads this at its first allocation.
-            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        from nnunet_mmmsca.discovery import tune_torch
+
+        tune_torch()
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 

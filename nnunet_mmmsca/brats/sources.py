@@ -114,18 +114,20 @@ def is_archive(path: Path) -> bool:
     return bool(_ARCHIVE.fullmatch(path.name))
 
 
-def unpack(archive: Path, target: Path) -> None:
-    """Unpack only folders and plain files, and of the files only volumes and those that describe them.
+def unpack(archive: Path, target: Path, *, suffixes: Sequence[str] = (".csv", ".tsv", ".json", ".xlsx")) -> None:
+    """Unpack only folders and plain files, and of the files only volumes and those with these `suffixes`.
 
     Archives within it are unpacked too, within the same size and file limits, but not any within those.
     """
-    left = _unpack(archive, target, _Allowance(ALLOWANCE_BYTES + MAX_EXPANSION * archive.stat().st_size, MAX_MEMBERS))
+    left = _unpack(
+        archive, target, _Allowance(ALLOWANCE_BYTES + MAX_EXPANSION * archive.stat().st_size, MAX_MEMBERS), suffixes
+    )
     for inner in sorted(path for path in target.rglob("*") if path.is_file() and is_archive(path)):
-        left = _unpack(inner, inner.with_name(f"{inner.name} unpacked") / inner.name.partition(".")[0], left)
+        left = _unpack(inner, inner.with_name(f"{inner.name} unpacked") / inner.name.partition(".")[0], left, suffixes)
         inner.unlink()
 
 
-def _unpack(archive: Path, target: Path, left: _Allowance) -> _Allowance:
+def _unpack(archive: Path, target: Path, left: _Allowance, suffixes: Sequence[str]) -> _Allowance:
     target.mkdir(parents=True)
     try:
         for member in tqdm(_list_members(archive), f"Unpacking {archive.name}", unit="file", **progress_style()):
@@ -135,20 +137,20 @@ def _unpack(archive: Path, target: Path, left: _Allowance) -> _Allowance:
                     f"{archive} expands to more than {MAX_EXPANSION} times its size or {MAX_MEMBERS:,} files. "
                     "If you trust it, unpack it yourself."
                 )
-            _extract(member, target, archive)
+            _extract(member, target, archive, suffixes)
     except _BROKEN as error:
         raise MMSCAError(f"{archive} cannot be unpacked: {error}") from error
     return left
 
 
-def _extract(member: _Member, target: Path, archive: Path) -> None:
+def _extract(member: _Member, target: Path, archive: Path, suffixes: Sequence[str]) -> None:
     name = PureWindowsPath(member.name)  # Splits at either kind of slash.
     if name.anchor or ".." in name.parts:
         raise MMSCAError(f"{archive} would write {member.name!r}, which is outside its own folder.")
     path = target.joinpath(*name.parts)
     if member.kind == "folder":
         path.mkdir(parents=True, exist_ok=True)
-    elif image_stem(path.name) or is_archive(path) or path.suffix.lower() in (".csv", ".tsv", ".json", ".xlsx"):
+    elif image_stem(path.name) or is_archive(path) or path.suffix.lower() in suffixes:
         if member.kind == "link" or (content := member.open()) is None:
             raise MMSCAError(
                 f"In {archive}, {member.name!r} is a link or a device. If you trust it, unpack it yourself."

@@ -92,11 +92,17 @@ def predict(arguments: Namespace) -> None:
         from nnunet_mmmsca import Segmenter
         from nnunet_mmmsca.inference.predict import predict
 
-    settings = ("folds", "checkpoint", "device", "mirror", "tiles", "postprocess", "allow_unprepared")
+    settings = ("folds", "checkpoint", "device", "mirror", "tiles", "exhaustive", "postprocess", "allow_unprepared")
     segmenter = Segmenter(arguments.models, **{name: getattr(arguments, name) for name in settings})
     sources = sequences or arguments.sources
     predict(
-        segmenter, sources, arguments.output, name=arguments.name, edition=arguments.edition, extras=arguments.extras
+        segmenter,
+        sources,
+        arguments.output,
+        name=arguments.name,
+        edition=arguments.edition,
+        extras=arguments.extras,
+        submission=arguments.submission,
     )
     print(arguments.output)
 
@@ -107,6 +113,13 @@ def postprocess(arguments: Namespace) -> None:
 
     for model in arguments.models:
         print(model, learn_thresholds(model, reference=arguments.reference, rule=arguments.rule), sep="\n")
+
+
+def export(arguments: Namespace) -> None:
+    with fast_imports():
+        from nnunet_mmmsca.inference.export import export
+
+    print(export(**_options(arguments)))
 
 
 def evaluate(arguments: Namespace) -> None:

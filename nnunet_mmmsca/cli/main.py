@@ -1,5 +1,6 @@
 """The entry point of `mmsca`: run a command, and turn a failure into one message and an exit code."""
 
+import io
 import logging
 import signal
 import sys
@@ -7,11 +8,15 @@ from collections.abc import Sequence
 
 from nnunet_mmmsca.cli import commands
 from nnunet_mmmsca.cli.parser import build_parser
+from nnunet_mmmsca.discovery import tune_torch
 from nnunet_mmmsca.errors import MMSCAError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    tune_torch()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A cp1252 console has no minus sign.
     log = logging.getLogger("nnunet_mmmsca")
     log.setLevel(logging.INFO)
     log.handlers = [logging.StreamHandler()]

@@ -33,6 +33,7 @@ def build_parser() -> ArgumentParser:
             _postprocess,
             "Learn post-processing from cross-validation, and store it in the models.",
         ),
+        (commands.export, _export, "Pack a model into a zip file to share, without case names or paths."),
         (commands.evaluate, _evaluate, "Score predicted masks as the official BraTS scorer does."),
         (commands.compare, _compare, "Report the cross-validation of nnU-Net results folders."),
         (commands.bench, _bench, "Benchmark against nnU-Net on this machine."),
@@ -237,7 +238,7 @@ def _predict(parser: ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="MODEL_DIR",
-        help="nnU-Net's Trainer__plans__configuration folder; several are ensembled",
+        help="nnU-Net's Trainer__plans__configuration folder or its .zip; several are ensembled",
     )
     add("-f", "--folds", nargs="+", metavar="N", help="numbers, or all for fold_all (default: every finished fold)")
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
@@ -246,7 +247,9 @@ def _predict(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="gets CASE.nii.gz and volumes.csv")
     add("-chk", dest="checkpoint", default=FINAL_CHECKPOINT, metavar="NAME", help="default: %(default)s")
     add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
-    add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, in less memory")
+    add("--exhaustive", action="store_true", help="every mirroring for every fold, in place of dealing them out")
+    add("--submission", type=Path, metavar="FILE.zip", help="also zip the masks for the challenge's validator")
+    add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, and exhaustive")
     add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")
     _unprepared(parser)
     for flag, extra, summary in (
@@ -262,6 +265,15 @@ def _postprocess(parser: ArgumentParser) -> None:
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="Trainer__plans__configuration, with its validation")
     _rule(parser)
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
+
+
+def _export(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL_DIR", help="Trainer__plans__configuration")
+    add("-o", dest="output", type=Path, required=True, metavar="FILE.zip")
+    add("-f", "--folds", nargs="+", metavar="N", help="default: every finished fold")
+    add("-chk", dest="checkpoint", default=FINAL_CHECKPOINT, metavar="NAME", help="default: %(default)s")
+    add("--onnx", action="store_true", help="add an ONNX graph with the normalisation and the labels inside")
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -309,6 +321,11 @@ def _bench(parser: ArgumentParser) -> None:
     add("-m", dest="model", type=Path, metavar="MODEL_DIR", help="default: an untrained one of full size")
     add("-tr", dest="trainer", default="MMSCATrainer", metavar="NAME", help="without -m (default: %(default)s)")
     add("-f", "--folds", nargs="+", default=["0"], metavar="N", help="default: 0")
+    add(
+        "--extrapolate",
+        action="store_true",
+        help="time nnU-Net on one fold, with mirroring and without, and extrapolate",
+    )
     add("--cases", type=int, default=0, metavar="N", help="also time this many cases after the first")
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")

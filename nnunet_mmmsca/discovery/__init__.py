@@ -1,10 +1,11 @@
 """Shows nnU-Net where our trainers are.
 
 nnU-Net has no entry points: it searches its own package, then the folders in `nnUNet_extTrainer`.
-`nnunet_mmmsca.pth` calls `register` at every Python start-up, so this module uses `os` alone.
+`nnunet_mmmsca.pth` calls `register` at every Python start-up, so this module uses only `os` and `sys`.
 """
 
 import os
+import sys
 
 VARIABLE = "nnUNet_extTrainer"
 SEARCH_PATH = os.path.join(os.path.dirname(__file__), "search_path")  # noqa: PTH118, PTH120
@@ -15,3 +16,17 @@ def register() -> None:
     folders = [folder for folder in os.environ.get(VARIABLE, "").split(os.pathsep) if folder]
     if SEARCH_PATH not in folders:
         os.environ[VARIABLE] = os.pathsep.join([*folders, SEARCH_PATH])
+    command = " ".join(sys.orig_argv[1:])
+    if "nnUNetv2_train" in command and " -tr " in command and " -tr nnUNetTrainer" not in command:
+        tune_torch()
+
+
+def tune_torch() -> None:
+    """Set what must be set before torch loads, unless the user has.
+
+    OpenMP's threads spin for milliseconds while they wait, which on shared cores starves the one that they wait for.
+    Huge pages spare the kernel most of the work of handing out each step's feature maps.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import hashlib
 import logging
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,12 +21,14 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import Tensor, nn
 
+from nnunet_mmmsca import discovery
 from nnunet_mmmsca.brats.dataset_json import declared_channels, declared_values
 from nnunet_mmmsca.brats.editions import Edition, Tissue, editions_mentioned
 from nnunet_mmmsca.brats.schemes import LabelScheme
+from nnunet_mmmsca.brats.sources import is_archive, unpack
 from nnunet_mmmsca.brats.volumes import LPS, RAS, Scan, Volume
-from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT, LATEST_CHECKPOINT, Fold, FoldName, ModelFolder
+from nnunet_mmmsca.errors import MMSCAError, format_names
+from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT, LATEST_CHECKPOINT, VERSION_1, Fold, FoldName, ModelFolder
 from nnunet_mmmsca.nnunet.loading import (
     read_checkpoint,
     require_known_network,
@@ -32,7 +36,7 @@ from nnunet_mmmsca.nnunet.loading import (
     require_valid_geometry,
 )
 from nnunet_mmmsca.postprocessing.thresholds import THRESHOLDS_KEY, Thresholds
-from nnunet_mmmsca.training.lookup import find_trainer, planned_network
+from nnunet_mmmsca.training.lookup import UnknownTrainerError, find_trainer, planned_network
 from nnunet_mmmsca.training.trainers import MMSCATrainer_robust
 from nnunet_mmmsca.utils.files import JsonObject, PathLike
 
@@ -53,13 +57,17 @@ class Preprocessing:
         names = declared_channels(self.dataset)
         return names if len(set(names)) == len(names) else tuple(f"channel {index}" for index in range(len(names)))
 
+    @property
+    def reorients(self) -> bool:
+        """Whether nnU-Net's reader turned the training scans to RAS."""
+        return self.plans.plans.get("image_reader_writer", "").endswith("WithReorient")
+
     def oriented(self, scan: Scan, *, as_stock: bool = False) -> list[Volume]:
         """Return the channels oriented as in training, zeros if absent. A non-reorienting reader saw BraTS in LPS."""
         grid = next(iter(scan.values()))
-        reorients = self.plans.plans.get("image_reader_writer", "").endswith("WithReorient")
         blank = replace(grid, voxels=np.broadcast_to(np.float32(0), grid.voxels.shape))
         without_reorienting = grid.affine if as_stock else LPS
-        affine = RAS if reorients else without_reorienting
+        affine = RAS if self.reorients else without_reorienting
         return [scan.get(name, blank).oriented_like(affine) for name in self.channels]
 
     def run(self, volumes: Sequence[Volume], labels: Volume | None = None) -> tuple[np.ndarray, np.ndarray, JsonObject]:
@@ -116,6 +124,10 @@ class TrainedModel(Preprocessing):
     def load(
         cls, folder: Path, *, folds: Sequence[FoldName] | None, checkpoint: str = FINAL_CHECKPOINT
     ) -> TrainedModel:
+        if folder.is_file() and is_archive(folder):
+            with tempfile.TemporaryDirectory(prefix="mmsca-model-", ignore_cleanup_errors=True) as scratch:
+                unpacked = _unpack_model(folder, Path(scratch, folder.stem))
+                return replace(cls.load(unpacked, folds=folds, checkpoint=checkpoint), folder=ModelFolder(folder))
         chosen = _chosen_folds(model := ModelFolder.open(folder), folds, checkpoint)
         checkpoints = [read_checkpoint(fold.checkpoint(checkpoint)) for fold in chosen]
         try:
@@ -134,7 +146,7 @@ class TrainedModel(Preprocessing):
         require_known_network(configuration)
         require_known_steps(plans, configuration)
         require_valid_geometry(configuration)
-        scheme, trainer = LabelScheme.of_dataset(dataset), find_trainer(first["trainer_name"])
+        scheme, trainer = LabelScheme.of_dataset(dataset), _installed_trainer(first["trainer_name"])
         if configuration.previous_stage_name:
             raise MMSCAError("it is the second stage of a cascade, which only nnUNetv2_predict runs")
         if not (is_brats := scheme.is_only_brats):
@@ -143,7 +155,10 @@ class TrainedModel(Preprocessing):
         unquoted = {name: list(v) if len(v) > 1 else v[0] for name, v in declared_values(dataset["labels"]).items()}
         described = dataset | {"labels": unquoted, "regions_class_order": scheme.regions_class_order or None}
         labels = plans.get_label_manager(described)
-        network = planned_network(trainer, plans, configuration, described).eval()
+        network = planned_network(trainer or nnUNetTrainer, plans, configuration, described).eval()
+        if trainer is None:
+            _require_planned_weights(first, network)
+            trainer = nnUNetTrainer
         networks = [network, *(copy.deepcopy(network) for _ in checkpoints[1:])]
         mirror_axes = tuple(first.get("inference_allowed_mirroring_axes") or ())
         shared = {key: value for key, value in plans.plans.items() if key not in (THRESHOLDS_KEY, "configurations")}
@@ -174,9 +189,13 @@ class TrainedModel(Preprocessing):
         return editions_mentioned(self.dataset.get("description"))
 
     @property
+    def tissues(self) -> set[int]:
+        return {tissue for tissue in self.scheme.labels.values() if tissue in list(Tissue)}
+
+    @property
     def takes_skull(self) -> bool:
         """Whether it was trained on a task whose scans may have their skull."""
-        return Tissue.CYST in self.scheme.labels.values() or any(edition.may_have_skull for edition in self.editions)
+        return Tissue.CYST in self.tissues or any(edition.may_have_skull for edition in self.editions)
 
     def segment(self, outputs: np.ndarray) -> np.ndarray:
         """Return the `Tissue` values or, for other labels than BraTS's, the mask that nnU-Net makes of `outputs`."""
@@ -211,6 +230,35 @@ def load_network(model_dir: PathLike, fold: FoldName = 0, *, checkpoint: str = F
         logits = load_network("MMSCATrainer__nnUNetPlans__3d_fullres")(torch.zeros(1, 4, 128, 128, 128))
     """
     return TrainedModel.load(Path(model_dir), folds=[fold], checkpoint=checkpoint).networks[0]
+
+
+def _unpack_model(archive: Path, target: Path) -> Path:
+    unpack(archive, target, suffixes=(".json", ".pth", ".pkl"))
+    if any(target.rglob("plans.pkl")):
+        raise MMSCAError(f"{archive} {VERSION_1}")
+    models = sorted(file.parent for file in target.rglob("plans.json") if ModelFolder(file.parent).exists)
+    if len(models) != 1:
+        names = format_names([model.name for model in models]) or "no folder with plans.json and dataset.json"
+        raise MMSCAError(f"{archive} must hold one model, and holds {names}. Unpack it, and name the model's folder.")
+    return models[0]
+
+
+def _installed_trainer(name: str) -> type[nnUNetTrainer] | None:
+    with suppress(UnknownTrainerError):
+        return find_trainer(name)
+    return None
+
+
+def _require_planned_weights(checkpoint: JsonObject, planned: nn.Module) -> None:
+    """Accept a checkpoint whose trainer is not installed only if it has exactly the planned network's weights."""
+    name, weights = checkpoint["trainer_name"], (checkpoint["network_weights"], planned.state_dict())
+    stored, expected = ({key: value.shape for key, value in each.items()} for each in weights)
+    if stored != expected:
+        raise MMSCAError(
+            f"its trainer {name} is not installed, and its weights are not those of the planned network. Add the "
+            f"folder of that trainer's file to {discovery.VARIABLE}"
+        )
+    log.warning("%s is not installed. Its weights fit the planned network exactly, so that is used.", name)
 
 
 def _chosen_folds(model: ModelFolder, names: Sequence[FoldName] | None, checkpoint: str) -> list[Fold]:

@@ -1,8 +1,12 @@
 """The folder that `mmsca predict` writes: masks, extra outputs and the table of volumes."""
 
 import hashlib
+import io
 import math
+import re
 import threading
+import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,14 +18,15 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock
 
-from nnunet_mmmsca.brats.editions import ALL_REGIONS, EDITIONS, OWN_LABELS, Edition
+from nnunet_mmmsca.brats.editions import ALL_REGIONS, EDITIONS, OWN_LABELS, TISSUES, Edition, edition_of
 from nnunet_mmmsca.brats.mask_header import MaskHeader, read_mask_header, voxel_checksum, written_edition
 from nnunet_mmmsca.brats.schemes import LabelScheme
 from nnunet_mmmsca.brats.tables import patient_key, read_table
-from nnunet_mmmsca.brats.volumes import Volume, compress
-from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.brats.volumes import Scan, Volume, bounding_box, compress
+from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.inference.overlay import overlay_png
 from nnunet_mmmsca.inference.segmentation import Segmentation
+from nnunet_mmmsca.scoring.lesions import measure_lesions, region_mask
 from nnunet_mmmsca.utils.cache import Cache, cache_beside, file_digest
 from nnunet_mmmsca.utils.files import JsonObject, read_json, read_json_if_complete, write_bytes, write_json
 from nnunet_mmmsca.utils.output_files import OutputFiles, move_to_replaced
@@ -34,6 +39,8 @@ _ENDINGS: dict[ExtraOutput, str] = {"probabilities": ".nii.gz", "disagreement": 
 TABLE = "volumes.csv"
 _SCANS = f".{TABLE}.scans"  # The digest of each mask's scans, for when an editor drops it from the header.
 _NOTES = ("absent", "unreliable", "corrected")
+_CASE_ID = re.compile(r"(\d{5}-\d{3}|\d{4}-\d|\d{3,5})$")
+_LESIONS = ("lesions", "largest_ml", "largest_diameter_mm")
 _LABEL_KEYS = ("labels", "regions_class_order")
 
 
@@ -95,7 +102,7 @@ class OutputFolder:
         own = [each.own_regions or {} for each in EDITIONS if each.name in names]
         own += [self._own_scheme.regions] if OWN_LABELS.name in names else []
         regions = dict.fromkeys(name for each in (ALL_REGIONS, *own) for name in each)
-        return ["case", "labels", *(f"{name}_ml" for name in regions), *_NOTES]
+        return ["case", "labels", *(f"{name}_ml" for name in regions), *_NOTES, *_LESIONS]
 
     def _locked(self) -> FileLock:
         return FileLock(self.path / f".{TABLE}.lock")
@@ -118,17 +125,23 @@ class OutputFolder:
         self.corrected.append(case)
         return True
 
-    def write(self, case: str, segmentation: Segmentation, *, background: Volume) -> None:
+    def write(self, case: str, segmentation: Segmentation, *, backgrounds: Scan) -> None:
         """Write a case. The old mask goes first and the new one comes last, so no mask has another run's extras."""
         mask = compress(segmentation.mask)
-        extras = {kind: self._content(kind, case, segmentation, background) for kind in self.extras}
+        stored = _StoredMask(segmentation.header, Volume.of(segmentation.mask, self.mask(case)))
+        row = self._row(case, stored)
+        extras = {
+            kind: self._overlay(row, stored, backgrounds)
+            if kind == "overlays"
+            else compress(getattr(segmentation, kind))
+            for kind in self.extras
+        }
         with self._locked():
             self._clear(case, segmentation.origin)
             for kind, content in extras.items():
                 OutputFiles(file := self._extra(case, kind), move_others=True).write({file.name: content})
             write_bytes(self.mask(case), mask)
-        stored = _StoredMask(segmentation.header, Volume.of(segmentation.mask, self.mask(case)))
-        self._rows[case, hashlib.sha256(mask).hexdigest()] = self._row(case, stored)
+        self._rows[case, hashlib.sha256(mask).hexdigest()] = row
 
     def write_table(self) -> tuple[pd.DataFrame, dict[str, str]]:
         """Tabulate all our masks in the folder, from any run. Return the table, and why any could not be measured."""
@@ -149,6 +162,7 @@ class OutputFolder:
                 case: {k: v for k, v in row.items() if k not in columns} for case, row in self._earlier.items()
             }
             table = pd.DataFrame([row | user_columns.get(case, {}) for case, row in rows.items()])
+            table = table.astype({"lesions": "Int64"} if "lesions" in table else {})
             table = table[[*(name for name in columns if name in table), *(n for n in table if n not in columns)]]
             if rows:
                 write_json(self.path / _SCANS, {case: self._scans[case] for case in rows if case in self._scans})
@@ -166,7 +180,7 @@ class OutputFolder:
         def measure() -> Row | None:
             return self._row(case, stored) if (stored := self._read(case)) else None
 
-        return self._rows.get(key) or cache.get((key, header), measure)
+        return self._rows.get(key) or cache.get((key, header, _LESIONS), measure)
 
     def _unmeasured(self, case: str) -> Row:
         """Return a row without volumes. It is kept because it may be the only record of the mask's label scheme."""
@@ -175,21 +189,30 @@ class OutputFolder:
 
     def _row(self, case: str, stored: _StoredMask) -> Row:
         header, scheme = stored.header, self._scheme(stored.header.edition)
-        values = stored.volume.relabelled(scheme.labels, scheme=scheme.name).ravel(order="K")
+        values = stored.volume.relabelled(scheme.labels, scheme=scheme.name)
+        values = values[bounding_box(values.T != 0)[::-1]]
+        lesions = region_mask(values, scheme.regions["WT"]) if scheme.is_brats else values != 0
+        volumes = dict(zip(_LESIONS, measure_lesions(lesions, stored.volume.spacing), strict=True))
         counts = np.bincount(values[values != 0], minlength=max(scheme.labels.values()) + 1)
         millilitres = math.prod(stored.volume.spacing) / 1000
         unreliable = [*header.unprepared, "ET"] if "T1ce" in header.absent and scheme.is_brats else header.unprepared
         notes = " ".join(header.absent), " ".join(unreliable), "yes" if stored.corrected else ""
-        volumes = {f"{name}_ml": int(counts[list(each)].sum()) * millilitres for name, each in scheme.regions.items()}
+        volumes |= {f"{name}_ml": int(counts[list(each)].sum()) * millilitres for name, each in scheme.regions.items()}
         return {"case": case, "labels": header.edition.name, **dict(zip(_NOTES, notes, strict=True)), **volumes}
 
-    def _content(self, kind: ExtraOutput, case: str, segmentation: Segmentation, background: Volume) -> bytes:
-        if kind != "overlays":
-            return compress(getattr(segmentation, kind))
-        scheme = self._scheme(segmentation.edition)
-        labels = Volume.of(segmentation.mask, self.mask(case)).relabelled(scheme.labels, scheme=scheme.name)
+    def _overlay(self, row: Row, stored: _StoredMask, backgrounds: Scan) -> bytes:
+        scheme = self._scheme(stored.header.edition)
+        labels = stored.volume.relabelled(scheme.labels, scheme=scheme.name)
+        volumes = [f"{name} {row[f'{name}_ml']:.1f} ml" for name in scheme.regions if name not in TISSUES]
         with self._drawing:
-            return overlay_png(background, labels, title=case, scheme=scheme)
+            return overlay_png(backgrounds, labels, title=f"{row['case']}\n{', '.join(volumes[:6])}", scheme=scheme)
+
+    def write_submission(self, cases: Collection[str], file: Path) -> None:
+        """Zip these cases' masks, and nothing else, which is what the challenge's validator accepts."""
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for mask in map(self.mask, sorted(cases)):
+                archive.writestr(zipfile.ZipInfo(mask.name), mask.read_bytes())
+        OutputFiles(file).write({file.name: buffer.getvalue()})
 
     def _header(self, case: str) -> MaskHeader | None:
         """Return the mask's header, or rebuild it from the table, because many editors drop the header's text."""
@@ -242,3 +265,18 @@ def _read_rows(table: Path, cases: Collection[str]) -> dict[str, dict[str, str]]
             named = {row["case"].removeprefix("'"): row for row in rows if row.get("case")}
             return {case_names.get(case, case): row for case, row in named.items()}
     return {}
+
+
+def require_submittable(cases: Collection[str], file: Path) -> None:
+    """Refuse what the challenge's validator would: each name must end in its case's ID, and no ID may recur."""
+    if file.suffix != ".zip":
+        raise MMSCAError(f"--submission is a .zip file, not {file}.")
+    OutputFiles(file).require_free([file.name])
+    ids = {case: match[0] for case in cases if edition_of(case) and (match := _CASE_ID.search(case))}
+    if unnamed := set(cases) - ids.keys():
+        raise MMSCAError(f"A submission needs names such as BraTS-GLI-00001-000, not {format_names(unnamed, limit=3)}.")
+    uses = Counter(ids.values())
+    if repeated := [case for case in cases if uses[ids[case]] > 1]:
+        raise MMSCAError(
+            f"The validator would take these for one: {format_names(repeated, limit=4)}. Submit one task at a time."
+        )

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 
 from nnunet_mmmsca.brats.editions import Tissue
 from nnunet_mmmsca.brats.schemes import LabelScheme
-from nnunet_mmmsca.brats.volumes import LPS, Volume, bounding_box
+from nnunet_mmmsca.brats.volumes import LPS, Scan, bounding_box
 
 _COLOURS = ("#56b4e9", "#d55e00", "#f0e442", "#009e73", "#cc79a7", "#0072b2", "#e69f00")  # For labels from 1 up.
 # In LPS, by the axis that is cut: the view's name, and the side of the patient on its left.
@@ -39,21 +39,23 @@ def draw_slice(panel: Axes, scan: np.ndarray, labels: np.ndarray, *, aspect: flo
     panel.set_axis_off()
 
 
-def overlay_png(scan: Volume, tissues: np.ndarray, *, title: str, scheme: LabelScheme) -> bytes:
-    """Return a PNG of the slice with the most tumour in each of the three planes, without the mask and with it."""
-    scan, labels = scan.oriented_like(LPS), replace(scan, voxels=tissues).oriented_like(LPS).voxels
-    box = bounding_box(scan.voxels != 0)
-    voxels, labels = scan.voxels[box], labels[box]
-    figure = Figure(figsize=(9, 6.8), facecolor="black", layout="constrained")
-    for column, (axis, (view, left)) in zip(figure.subplots(2, 3).T, _VIEWS.items(), strict=True):
+def overlay_png(scans: Scan, labels: np.ndarray, *, title: str, scheme: LabelScheme) -> bytes:
+    """Return a PNG of the slice with the most foreground in each plane: of each scan, without the mask and with it."""
+    labels = replace(next(iter(scans.values())), voxels=labels).oriented_like(LPS).voxels
+    scans = {name: scan.oriented_like(LPS) for name, scan in scans.items()}
+    grid = next(iter(scans.values()))
+    box = bounding_box(grid.voxels != 0)
+    figure = Figure(figsize=(4.5 * len(scans) + 1, 8.4), facecolor="black", layout="constrained")
+    for row, (axis, (view, left)) in zip(figure.subplots(3, 2 * len(scans)), _VIEWS.items(), strict=True):
         across, down = (other for other in range(3) if other != axis)
-        level = np.count_nonzero(labels if labels.any() else voxels, axis=(across, down)).argmax()
-        plane, mask = (each.take(level, axis).T[:: 1 if axis == 2 else -1] for each in (voxels, labels))
-        for panel, overlay in zip(column, (0 * mask, mask), strict=True):
-            draw_slice(panel, plane, overlay, aspect=scan.spacing[down] / scan.spacing[across])
-            panel.text(0, 0.98, left, color="white", va="top", transform=panel.transAxes)
-        column[0].set_title(view, color="white", fontsize=10)
-    figure.suptitle(title, color="white", parse_math=False)
+        level = np.count_nonzero((labels if labels.any() else grid.voxels)[box], axis=(across, down)).argmax()
+        for panels, (name, scan) in zip(row.reshape(-1, 2), scans.items(), strict=True):
+            plane, mask = (each[box].take(level, axis).T[:: 1 if axis == 2 else -1] for each in (scan.voxels, labels))
+            for panel, overlay in zip(panels, (0 * mask, mask), strict=True):
+                draw_slice(panel, plane, overlay, aspect=grid.spacing[down] / grid.spacing[across])
+                panel.text(0, 0.98, left, color="white", va="top", transform=panel.transAxes)
+            panels[0].set_title(f"{name}, {view.lower()}", color="white", fontsize=10, parse_math=False)
+    figure.suptitle(f"{title}\nFor research only", color="white", fontsize=11, parse_math=False)
     handles = [Patch(color=colour, label=name) for name, colour in label_colours(scheme).items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, labelcolor="white")
     figure.savefig(file := io.BytesIO(), format="png", dpi=100, facecolor="black")

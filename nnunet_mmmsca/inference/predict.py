@@ -17,9 +17,9 @@ from nnunet_mmmsca.brats.editions import OWN_LABELS, Edition, Tissue, values_by_
 from nnunet_mmmsca.brats.mask_header import read_mask_header
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
-from nnunet_mmmsca.brats.volumes import Volume
+from nnunet_mmmsca.brats.volumes import Scan
 from nnunet_mmmsca.errors import MMSCAError, as_user_error, format_names, raise_if_any
-from nnunet_mmmsca.inference.outputs import ExtraOutput, OutputFolder
+from nnunet_mmmsca.inference.outputs import ExtraOutput, OutputFolder, require_submittable
 from nnunet_mmmsca.inference.segmenter import PreprocessedCase, Segmenter
 from nnunet_mmmsca.postprocessing.thresholds import Thresholds
 from nnunet_mmmsca.utils.cache import digest, file_digest
@@ -41,7 +41,7 @@ Result = TypeVar("Result")
 class _Job:
     preprocessed: PreprocessedCase
     origin: tuple[str, str]
-    background: Volume
+    backgrounds: Scan  # For the overlay.
 
 
 def predict(
@@ -52,6 +52,7 @@ def predict(
     name: str | None = None,
     edition: str | None = None,
     extras: Collection[ExtraOutput] = (),
+    submission: PathLike | None = None,
 ) -> pd.DataFrame:
     """Write `output/CASE.nii.gz` for each case in the sources, or for the one whose sequences are given by name.
 
@@ -64,6 +65,7 @@ def predict(
         name: The name of that one case.
         edition: Whose labels to write, in place of the input's.
         extras: Any of "probabilities", "disagreement" and "overlays".
+        submission: A zip file to write for the challenge, if every case succeeds.
 
     Example:
         predict(Segmenter(model), "MICCAI_BraTS2020_ValidationData", "masks", extras=["overlays"])
@@ -79,7 +81,13 @@ def predict(
         else:
             found = segmenter.find(opened)
         protected = [path for source in opened for path in source.inputs]
-        return predict_cases(segmenter, found, folder, edition=edition, protected=protected)
+        names = [case.name for case in found.cases]
+        if submission:
+            require_submittable(names, Path(submission))
+        table = predict_cases(segmenter, found, folder, edition=edition, protected=protected)
+    if submission:
+        folder.write_submission(names, Path(submission))
+    return table
 
 
 def predict_cases(
@@ -167,13 +175,14 @@ class _Run:
             return None
         scan = read_scan(case)
         preprocessed = self._segmenter.prepare(scan, edition, named=case.editions)
-        return _Job(preprocessed, origin, scan.get("Flair", preprocessed.grid))
+        shown = sorted(scan, key=lambda name: {"Flair": 0, "T1ce": 1}.get(name, 2))[:2]
+        return _Job(preprocessed, origin, {name: scan[name] for name in shown})
 
     def _compute(self, case: Case, job: _Job, pool: ThreadPoolExecutor) -> Future[bool]:
         segmentation = replace(self._segmenter.run(job.preprocessed), origin=job.origin)
 
         def write() -> bool:
-            self._folder.write(case.name, segmentation, background=job.background)
+            self._folder.write(case.name, segmentation, backgrounds=job.backgrounds)
             return True
 
         return pool.submit(write)

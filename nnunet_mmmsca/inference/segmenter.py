@@ -20,7 +20,6 @@ from nnunet_mmmsca.brats.editions import (
     CHANNELS,
     OWN_LABELS,
     Edition,
-    Tissue,
     edition_to_write,
     require_editions,
 )
@@ -33,13 +32,14 @@ from nnunet_mmmsca.inference.model import NetworkInput, TrainedModel
 from nnunet_mmmsca.inference.segmentation import ModelLogits, Segmentation
 from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT, FoldName
 from nnunet_mmmsca.postprocessing.thresholds import Thresholds
+from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.training.devices import choose_device
 from nnunet_mmmsca.utils.cache import digest
 from nnunet_mmmsca.utils.files import PathLike, as_paths
 
 log = logging.getLogger(__name__)
 
-METHOD_VERSION = 2  # Raise this when the same model and settings would give another mask, so that reruns remake it.
+METHOD_VERSION = 3  # Raise this when the same model and settings would give another mask, so that reruns remake it.
 
 Image = PathLike | SpatialImage | np.ndarray
 Given = TypeVar("Given")
@@ -62,13 +62,14 @@ class Segmenter:
     """An ensemble of the folds of one or more models, kept loaded to segment scans.
 
     Args:
-        models: nnU-Net's `Trainer__plans__configuration` folders.
+        models: nnU-Net's `Trainer__plans__configuration` folders, or zip files of them.
         folds: By default, every finished fold.
         checkpoint: The name of the file in each fold.
         device: By default, `cuda` if there is one, and else `cpu`.
         mirror: Whether to average over mirrorings of the scan.
         tiles: Whether to use nnU-Net's own sliding window and precision.
         one_pass: Whether a brain that is little larger than the patch may be taken whole.
+        exhaustive: Whether every fold gets every mirroring, in place of a share of them.
         postprocess: Whether to apply the models' stored thresholds.
         allow_unprepared: Whether to accept a scan with its skull or with misaligned sequences.
 
@@ -89,6 +90,7 @@ class Segmenter:
         mirror: bool = True,
         tiles: bool = False,
         one_pass: bool = True,
+        exhaustive: bool = False,
         postprocess: bool = True,
         allow_unprepared: bool = False,
     ) -> None:
@@ -105,10 +107,17 @@ class Segmenter:
         self.allow_missing = all(model.is_robust for model in self.models)
         self.thresholds = Thresholds.minimum([m.thresholds for m in self.models if m.thresholds and postprocess])
         settings = METHOD_VERSION, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
-        self.digest = digest(settings)
+        self.digest = digest((settings, exhaustive))
         self._tiles, self._allow_unprepared, self._lock = tiles, allow_unprepared, threading.Lock()
-        run = partial(StockPredictor) if tiles else partial(FastPredictor, one_pass=one_pass and self.is_brats)
-        self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
+        # What these two shortcuts cost in accuracy is known only for BraTS.
+        fast = partial(FastPredictor, one_pass=one_pass and self.is_brats, exhaustive=exhaustive or not self.is_brats)
+        run = partial(StockPredictor) if tiles else fast
+        try:
+            self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
+        except RuntimeError as error:
+            if not upstream.is_out_of_memory(error):
+                raise
+            raise MMSCAError(f"{self.device} has no room for the models. Free it, or use -device cpu.") from error
 
     def __call__(
         self,
@@ -182,7 +191,7 @@ class Segmenter:
 
     @property
     def tissues(self) -> set[int]:
-        return {tissue for model in self.models for tissue in model.scheme.labels.values() if tissue in list(Tissue)}
+        return {tissue for model in self.models for tissue in model.tissues}
 
     def prepare(self, scan: Scan, edition: Edition, *, named: Sequence[Edition] = ()) -> PreprocessedCase:
         """Preprocess a scan, in any thread, even during `run`. `edition` is the mask's, `named` the file names'."""
@@ -209,8 +218,7 @@ class Segmenter:
                     for model, folds, prepared in zip(self.models, self._folds, case.prepared, strict=True)
                 ]
         except torch.OutOfMemoryError as error:
-            advice = "Try -device cpu." if self._tiles else "--tiles needs less."
-            raise MMSCAError(f"The device ran out of memory on {case.grid.path}. {advice}") from error
+            raise MMSCAError(f"The device ran out of memory on {case.grid.path}. Try -device cpu.") from error
         return Segmentation(case.grid, case.box, logits, case.thresholds, case.edition, case.absent, case.unprepared)
 
     def _read_case(self, path: Path) -> tuple[Scan, Case]:

@@ -54,7 +54,20 @@ class PooledBranch(nn.Module):
         # A last, partial window is upsampled whole and then cut off, so that every window stays in its place.
         covered = [count * factor for count, factor in zip(coarse.shape[2:], window, strict=True)]
         inside = (slice(None), slice(None), *map(slice, shape))
-        return functional.interpolate(coarse, covered, mode=mode)[inside]
+        if not torch.compiler.is_compiling():
+            return functional.interpolate(coarse, covered, mode=mode)[inside]
+        for axis, factor in enumerate(window, start=2):
+            coarse = upsample_linearly(coarse, factor, axis)
+        return coarse[inside]
+
+
+def upsample_linearly(features: Tensor, factor: int, axis: int) -> Tensor:
+    """Interpolate along one axis as a fixed filter. Compiled, `interpolate` needs atomic adds for its gradient."""
+    size, shape = features.shape[axis], (factor, *[1] * (features.ndim - axis - 1))
+    padded = torch.cat([features.narrow(axis, 0, 1), features, features.narrow(axis, size - 1, 1)], dim=axis)
+    before, own, after = (padded.narrow(axis, start, size).unsqueeze(axis + 1) for start in range(3))
+    offsets = ((torch.arange(factor, device=features.device) + 0.5) / factor - 0.5).to(features.dtype).view(shape)
+    return (own + (before - own) * (-offsets).relu() + (after - own) * offsets.relu()).flatten(axis, axis + 1)
 
 
 class GlobalBranch(nn.Module):

@@ -11,6 +11,7 @@ from typing import Any
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.utils.files import JsonObject
 
+BEST_OF = "_bestof"  # In the name of a model whose folds are the winners of a grid.
 OPTIMIZERS = ("sgd", "adam", "adamw", "muon")
 
 

@@ -36,6 +36,7 @@ _LINE = re.compile(rf"^([\d-]+ [\d:.]+): ({'|'.join(LOGGED_MEASURES)}|Epoch) (.*
 _NUMBER = re.compile(r"(?<![\w.])-?\d+\.?\d*(?:e[-+]?\d+)?")  # Not the 32 of "np.float32(0.5)".
 _MODEL_PATTERNS = ("*__*", "Dataset*/*__*", "nnUNet_results/Dataset*/*__*")
 _RECIPE_KEYS = ("network", "optimizer", "initial_lr", "loss", "batch_size", "augmentations")
+VERSION_1 = "is a model of nnU-Net v1, whose weights nnU-Net v2 cannot load. Run it with v1's nnUNet_predict."
 _ENSEMBLE = "ensemble___"
 
 FoldName: TypeAlias = int | str  # A number, or "all".
@@ -63,6 +64,8 @@ class ModelFolder:
         """Return the model at `path`, or raise an error that names those that the user may have meant."""
         if cls(path).exists:
             return cls(path)
+        if (path / "plans.pkl").exists():
+            raise MMSCAError(f"{path} {VERSION_1}")
         nearest = next(each for each in (path, *path.parents) if each.exists())
         problem = "is not an nnU-Net model" if nearest == path else "does not exist"
         if nearby := [str(each) for pattern in _MODEL_PATTERNS for each in nearest.glob(pattern) if cls(each).exists]:

@@ -9,6 +9,8 @@ import cc3d
 import numpy as np
 from scipy.ndimage import find_objects
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial import ConvexHull
+from scipy.spatial.distance import pdist
 
 from nnunet_mmmsca.brats.editions import Regions
 from nnunet_mmmsca.brats.scoring_rules import ScoringRule
@@ -186,3 +188,16 @@ def _dilate_along(mask: np.ndarray, axis: int) -> np.ndarray:
     target[1:] |= source[:-1]
     target[:-1] |= source[1:]
     return result
+
+
+def measure_lesions(mask: np.ndarray, spacing: Sequence[float]) -> tuple[int, float, float]:
+    """Return the number of 26-connected lesions, and the largest one's volume in ml and longest diameter in mm."""
+    numbers = cc3d.connected_components(np.ascontiguousarray(mask), connectivity=26)
+    if not len(sizes := np.bincount(numbers[mask])[1:]):
+        return 0, 0.0, 0.0
+    largest = numbers == sizes.argmax() + 1
+    ends = np.diff(largest, axis=2, prepend=False, append=False)  # Only a voxel at the end of a run can be farthest.
+    points = np.argwhere(largest & (ends[..., 1:] | ends[..., :-1])) * spacing
+    if len(points) > 4:
+        points = points[ConvexHull(points, qhull_options="QJ").vertices]
+    return len(sizes), float(sizes.max() * math.prod(spacing) / 1000), float(pdist(points).max(initial=0))

@@ -9,14 +9,14 @@ import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 from nnunetv2.ensembling.ensemble import ensemble_crossvalidations
 
 from nnunet_mmmsca import discovery
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.nnunet.folders import FoldName, ModelFolder
+from nnunet_mmmsca.nnunet.config import BEST_OF
+from nnunet_mmmsca.nnunet.folders import Fold, FoldName, ModelFolder
 from nnunet_mmmsca.nnunet.plans import Experiment
 from nnunet_mmmsca.report import experiments
 from nnunet_mmmsca.report.compare import ExtraResults, Results, announce, render_report
@@ -62,7 +62,7 @@ def _models(study: Study, winners: list[Run]) -> list[ModelFolder]:
     for trainer in study.options.trainers:
         by_suffix = {run.config.suffix: run.model for run in study.runs if run.model.trainer == trainer}
         won = [run for run in winners if run.model.trainer == trainer]
-        models += [_link_winners(won, study.experiment, grid=list(by_suffix))] if won else by_suffix.values()
+        models += [_gather_winners(won, study.experiment, grid=list(by_suffix))] if won else by_suffix.values()
     return models
 
 
@@ -134,9 +134,9 @@ def _grid_losses(runs: Sequence[Run], winners: Sequence[Run]) -> pd.DataFrame:
     )
 
 
-def _link_winners(winners: Sequence[Run], experiment: Experiment, *, grid: Sequence[str]) -> ModelFolder:
-    """Make a model whose folds are links to one trainer's winners. `grid` has the suffixes that competed."""
-    name = f"{experiment.name}_bestof{len(grid)}_{format_1_digest(str(sorted(grid)))[:6]}"
+def _gather_winners(winners: Sequence[Run], experiment: Experiment, *, grid: Sequence[str]) -> ModelFolder:
+    """Make a model whose folds are copies of one trainer's winners. `grid` has the suffixes that competed."""
+    name = f"{experiment.name}{BEST_OF}{len(grid)}_{format_1_digest(str(sorted(grid)))[:6]}"
     first, plans = winners[0].model, read_json(experiment.file)
     model = ModelFolder.named(first.path.parent, first.trainer, first.plans_name, name)
     plans["configurations"][name] = {"inherits_from": experiment.name}
@@ -146,8 +146,14 @@ def _link_winners(winners: Sequence[Run], experiment: Experiment, *, grid: Seque
             for file in ("dataset.json", "dataset_fingerprint.json"):
                 shutil.copyfile(first.path / file, staged / file)
     for run in winners:
-        if (link := model.fold(run.fold.name).path).is_symlink():
-            link.unlink()
-        if not link.exists():  # Copying a study may have turned the link into a folder.
-            link.symlink_to(Path("..", run.model.name, link.name), target_is_directory=True)
+        if (fold := model.fold(run.fold.name)).path.is_symlink():  # As in format 1.
+            fold.path.unlink()
+        if fold.summary() != run.fold.summary() or _file_names(fold) != _file_names(run.fold):
+            shutil.rmtree(fold.path, ignore_errors=True)
+            with atomic_folder(fold.path) as staged:
+                shutil.copytree(run.fold.path, staged, dirs_exist_ok=True)
     return model
+
+
+def _file_names(fold: Fold) -> set[str]:
+    return {path.name for path in fold.path.rglob("*")}

@@ -55,8 +55,11 @@ class Worker:
         self._run, self._job, self._stopped, self._last_line, self._error = run, job, False, "", ""
         self._record("running")
         threads = slot.cores if slot.device == "cpu" else 1
+        self._stop_file = run.workspace.logs / f"{run.name}.stop"
+        self._stop_file.unlink(missing_ok=True)
+        arguments = (slot.device, threads, os.getpid(), self._stop_file)
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "nnunet_mmmsca.study", slot.device, str(threads), run.name],
+            [sys.executable, "-u", "-m", "nnunet_mmmsca.study", *map(str, arguments)],
             env=slot.environment | {"PYTHONIOENCODING": "utf-8"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -64,9 +67,13 @@ class Worker:
         )
 
     def stop(self) -> None:
-        """Terminate the worker. Our trainers then save a checkpoint after the current step."""
+        """Ask the worker to stop. Our trainers first save. On Windows, a signal from here would kill it unsaved."""
         self._stopped = True
-        self._process.terminate()
+        if self._process.poll() is None:
+            try:
+                self._stop_file.touch()
+            except OSError:  # The disk may be full.
+                self._process.terminate()
 
     def wait(self, on_line: Callable[[str], object] = str) -> State:
         # If the worker is killed, its children may live on and keep its output open. So wait for the worker itself.
@@ -74,6 +81,7 @@ class Worker:
         reader.start()
         code = self._process.wait()
         reader.join(timeout=5)
+        self._stop_file.unlink(missing_ok=True)
         if not code:
             return self._record("finished")
         if self._stopped or code in (-signal.SIGINT, 128 + signal.SIGINT):
@@ -88,7 +96,7 @@ class Worker:
         with self._process, self._run.workspace.log(self._run.name).open("a", encoding="utf-8", buffering=1) as log:
             with suppress(BrokenPipeError):
                 pickle.dump(self._run, self._process.stdin)
-                self._process.stdin.flush()
+                self._process.stdin.close()
             for line in io.TextIOWrapper(self._process.stdout, "utf-8", errors="replace"):
                 log.write(line)
                 self._last_line = line.strip() or self._last_line
@@ -114,6 +122,8 @@ def run_locally(runs: Sequence[Run], *, device: str, side_by_side: bool = False)
         return []
     on_cpu = min(usable_cores(), MAX_CPU_JOBS) if device == "cpu" and side_by_side else 1
     gpus: Sequence[str | None] = visible_gpus(torch.cuda.device_count()) if device == "cuda" else [None] * on_cpu
+    if device.startswith("cuda:"):
+        device, gpus = "cuda", [visible_gpus(torch.cuda.device_count())[torch.device(device).index]]
     used = gpus[: len(runs)]
     return Runner([Slot(device, max(1, usable_cores() // len(used)), gpu) for gpu in used]).run(runs)
 

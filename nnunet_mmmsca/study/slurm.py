@@ -49,6 +49,10 @@ def submit(
     jobs: JsonObject = {}
     executor = submitit.SlurmExecutor(workspace.logs / "slurm", max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(job_name=job_name(workspace), time=cluster.minutes, ntasks_per_node=1, wckey=None)
+    # From Slurm 22.05, srun does not inherit the job's --cpus-per-task.
+    executor.update_parameters(
+        setup=['[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK']
+    )
 
     def add(name: str, work: Callable[[], object], after: Sequence[str]) -> str:
         dependencies = ":".join(jobs[each].job_id for each in after if each in jobs)

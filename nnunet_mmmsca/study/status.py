@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from nnunet_mmmsca.errors import MMSCAError
+from nnunet_mmmsca.nnunet.config import BEST_OF
 from nnunet_mmmsca.nnunet.folders import Fold, ModelFolder
 from nnunet_mmmsca.study.cluster import PREPROCESSING_JOB, REPORT_JOB, live_jobs, recorded_jobs
 from nnunet_mmmsca.study.workspace import Workspace
@@ -95,8 +96,8 @@ def _jobs(workspace: Workspace) -> dict[str, str]:
 def _read_runs(workspace: Workspace, jobs: dict[str, str]) -> list[RunStatus]:
     states, locked = read_states(workspace), workspace.is_locked
     models = [] if workspace.in_place else ModelFolder.all_in(workspace.results)
-    begun = [fold for model in models for fold in model.folds()]
-    names = states.keys() | {fold.run_name for fold in begun if not fold.path.is_symlink()}
+    begun = [fold for model in models if BEST_OF not in model.name for fold in model.folds()]
+    names = states.keys() | {fold.run_name for fold in begun}
     folds = [Fold.of_run(workspace.results, name) for name in sorted(names)]
     return [_status(workspace, f, _current_state(states.get(f.run_name), f, jobs, locked=locked)) for f in folds]
 

@@ -126,6 +126,7 @@ def score_test_set(test: TestSet, comparison: Comparison, workspace: Workspace, 
                 folds=comparison.folds,
                 device=device,
                 one_pass=False,
+                exhaustive=True,
                 postprocess=False,
                 allow_unprepared=True,
             )

@@ -12,12 +12,14 @@ from batchgeneratorsv2.transforms.noise.gaussian_blur import _build_kernel
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import nn
+from torch._dynamo.exc import TorchDynamoException
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.parallel import DistributedDataParallel
 
 ConvNd: TypeAlias = _ConvNd
 InstanceNormNd: TypeAlias = _InstanceNorm
+CompileError: TypeAlias = TorchDynamoException
 
 
 class EngineHooks:
@@ -85,3 +87,8 @@ def let_step_skip_overflows(optimizer: torch.optim.Optimizer) -> None:
 def is_overflow(error: RuntimeError) -> bool:
     """Return whether nnU-Net's predictor found infinite logits. It has no class for that error."""
     return "Encountered inf" in str(error)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Return whether a GPU is full. If even CUDA's context does not fit, torch raises only a general error."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)

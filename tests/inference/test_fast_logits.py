@@ -1,6 +1,7 @@
 """The fast paths beside nnU-Net's sliding window, for every kind of plan."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -37,7 +38,8 @@ def both(trainer, kind, device):
         networks=[build(None, configuration, 2, 3, False).eval() for _ in range(2)],
     )
     return (
-        each(copy.deepcopy(model), device=device, mirror=True) for each in (logits.StockPredictor, logits.FastPredictor)
+        each(copy.deepcopy(model), device=device, mirror=True)
+        for each in (logits.StockPredictor, partial(logits.FastPredictor, exhaustive=True))
     )
 
 
@@ -82,3 +84,10 @@ def test_far_from_the_others_a_tile_is_normalised_by_its_own_voxels(patch, axis)
         wrap_for_one_pass(norm, tiling)
         first, *_, last = norm(volume).split(edge, dim=2 + axis)
     torch.testing.assert_close([first, last], expected, atol=1e-3, rtol=1e-3)
+
+
+@given(st.sets(st.integers(0, 2)), st.integers(1, 12))
+def test_every_fold_and_every_mirroring_is_used_and_no_pass_is_spare(axes, folds):
+    dealt = logits.deal_mirrorings(sorted(axes), folds)
+    used = [flip for flips in dealt for flip in flips]
+    assert all(dealt) and len(set(used)) == 2 ** len(axes) and len(used) == max(folds, 2 ** len(axes))

@@ -299,11 +299,12 @@ def test_a_case_that_does_not_fit_the_device_stops_no_other(model, case, tmp_pat
     write_phantom(case.parent, OTHER, seed=101)
     segmenter = Segmenter(model, mirror=False, device="cpu")
 
-    def once(*_):
-        hook.remove()
+    def fail(_, images):
+        if images[0].shape == (1, 4, 16, 16, 16):  # A single tile is the last resort.
+            hook.remove()
         raise torch.OutOfMemoryError
 
-    hook = segmenter.models[0].networks[0].register_forward_pre_hook(once)
-    with pytest.raises(MMSCAError, match=f"{CASE}.* ran out of memory.*--tiles"):
+    hook = segmenter.models[0].networks[0].register_forward_pre_hook(fail)
+    with pytest.raises(MMSCAError, match=f"{CASE}.* ran out of memory.*-device cpu"):
         predict_all(segmenter, [case.parent], tmp_path / "out")
     assert pd.read_csv(tmp_path / "out/volumes.csv")["case"].tolist() == [OTHER]

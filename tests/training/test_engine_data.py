@@ -13,6 +13,7 @@ from scipy import stats
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.training.engine.loader import BatchMaker, CaseStore, seed_generators, stream_batches
+from nnunet_mmmsca.training.engine.slices import augment_slices
 from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer
 from nnunet_mmmsca.utils import memory
 from nnunet_mmmsca.utils.memory import GIB, cache_budget, cgroup_memory
@@ -81,6 +82,22 @@ def test_whole_batches_are_distributed_like_nnunets(make_trainer):
     ours, theirs = statistics(FastUNetTrainer), statistics(nnUNetTrainer)
     assert min(stats.ks_2samp(*pair).pvalue for pair in zip(ours, theirs, strict=True)) > 0.005
     assert stats.ks_2samp(ours[-1], theirs[-2]).pvalue < 0.005
+
+
+@pytest.mark.parametrize("dataset", [REGIONS, with_ignore(CLASSES)])
+def test_slices_that_are_augmented_together_are_those_augmented_one_by_one(make_trainer, dataset):
+    trainer = initialised(make_trainer(FastUNetTrainer, "2d", dataset=dataset, batch_size=60))
+    maker, batches = BatchMaker(trainer.stock_loaders()[0], case_store(trainer), trainer.device), []
+    noise, *maker.augmentation.per_sample = maker.augmentation.per_sample  # It draws its values in another order.
+    for maker.batches_slices in (False, True):
+        seed_generators(0)
+        batches.append(make_batch(maker))
+    apart, together = batches
+    assert ((apart["data"] - together["data"]).abs() > 5e-3).float().mean() < 1e-3
+    assert all((a != b).float().mean() < 1e-3 for a, b in zip(apart["target"], together["target"], strict=True))
+    maker.augmentation.per_sample, noise.transform.noise_variance, noise.apply_probability = (noise,), (0.1, 0.1), 1
+    noisy, _ = augment_slices(torch.zeros(9, 4, 20, 20), torch.zeros(9, 1, 20, 20), maker.augmentation)
+    assert noisy.std().item() == pytest.approx(0.1, rel=0.05)
 
 
 @every_kind

@@ -8,6 +8,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
+from nnunet_mmmsca.network.msca import upsample_linearly
 from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.training.devices import in_fastest_layout, why_not_compile
 from nnunet_mmmsca.training.engine.layers import use_faster_layers
@@ -103,6 +104,27 @@ def test_training_goes_on_where_compiling_is_unavailable(make_trainer, monkeypat
         trainer, batch = started(make_trainer(MMSCATrainer))
         assert trainer.train_step(batch)["loss"].isfinite()
     assert "Training without torch.compile" in capsys.readouterr().out
+
+
+def test_training_goes_on_where_only_the_network_does_not_compile(make_trainer, capsys):
+    def failing(*_):
+        raise RuntimeError("no kernel")
+
+    trainer, batch = started(make_trainer(MMSCATrainer))
+    trainer.network = torch.compile(trainer.network, backend=failing)
+    try:
+        assert trainer.train_step(batch)["loss"].isfinite() and trainer.validation_step(batch)["tp_hard"].size
+    finally:
+        torch.compiler.set_stance("default")
+    assert "fails on this network" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("factor", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 5])
+def test_the_compilers_upsampling_is_linear_interpolation(factor, size):
+    features = torch.randn(2, 3, size)
+    expected = nn.functional.interpolate(features, factor * size, mode="linear")
+    torch.testing.assert_close(upsample_linearly(features, factor, 2), expected)
 
 
 @pytest.mark.gpu

@@ -32,6 +32,8 @@ def test_a_step_reaches_every_parameter_and_the_stock_predictor_loads_the_result
     brief = {"num_epochs": 1, "num_iterations_per_epoch": 1, "num_val_iterations_per_epoch": 1}
     dataset = {"dataset": CLASSES} if configuration == "thick" else {}
     trainer = make_trainer(getattr(trainers, name), configuration, device=device.type, **brief, **dataset)
+    if device.type == "cuda":  # At its usual first scale, a float16 step overflows and is skipped.
+        trainer.grad_scaler = torch.GradScaler("cuda", init_scale=1)
     trainer.run_training()
     assert [key for key, p in trainer.network.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
     assert isinstance(trainer.optimizer, torch.optim.AdamW if name.startswith(("Swin", "Trans")) else torch.optim.SGD)

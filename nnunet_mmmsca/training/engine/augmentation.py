@@ -56,7 +56,7 @@ OUTSIDE = -1  # nnU-Net's label beyond the case and beyond its non-zero mask.
 LABELS_AT_ONCE = 8
 
 
-_STOCK_TRANSFORMS = {
+STOCK_TRANSFORMS = {
     ContrastTransform: "contrast",
     GammaTransform: "gamma",
     GaussianBlurTransform: "Gaussian blur",
@@ -105,11 +105,15 @@ class Augmentation:
                 raise MMSCAError("The engine removes only the label -1. Override get_training_transforms for others.")
         return augmentation
 
+    @property
+    def transforms(self) -> list[BasicTransform]:
+        """The transforms of `per_sample`, without the wrappers that decide whether they apply."""
+        return [each.transform if isinstance(each, RandomTransform) else each for each in self.per_sample]
+
     def describe(self) -> str:
         """Return the transforms' names in words."""
         spatial = {"rotation": self.spatial.p_rotation, "scaling": self.spatial.p_scaling} if self.spatial else {}
-        kinds = [type(each.transform if isinstance(each, RandomTransform) else each) for each in self.per_sample]
-        names = [_STOCK_TRANSFORMS.get(kind, kind.__name__) for kind in kinds]
+        names = [STOCK_TRANSFORMS.get(kind, kind.__name__) for kind in map(type, self.transforms)]
         return ", ".join(dict.fromkeys([*(name for name, chance in spatial.items() if chance), *names]))
 
     def draw_matrix(self) -> np.ndarray | None:
@@ -192,7 +196,7 @@ def resample_patch(
         padding = [amount for side in reversed(sides) for amount in side]
         return functional.pad(image, padding), functional.pad(labels, padding, value=OUTSIDE)
     grid = _grid(location.origin, location.matrix, location.patch, like=image)
-    return _sample(image, grid), _likeliest_label(labels, grid, values)
+    return sample_grid(image, grid), likeliest_label(labels, grid, values)
 
 
 def _grid(origin: np.ndarray, matrix: np.ndarray, patch: Sequence[int], *, like: Tensor) -> Tensor:
@@ -205,17 +209,19 @@ def _grid(origin: np.ndarray, matrix: np.ndarray, patch: Sequence[int], *, like:
     return torch.stack(coordinates[::-1], dim=-1)
 
 
-def _sample(channels: Tensor, grid: Tensor) -> Tensor:
+def sample_grid(channels: Tensor, grid: Tensor) -> Tensor:
     return functional.grid_sample(channels[None], grid[None], align_corners=False)[0]
 
 
-def _likeliest_label(labels: Tensor, grid: Tensor, values: Sequence[int]) -> Tensor:
+def likeliest_label(labels: Tensor, grid: Tensor, values: Sequence[int]) -> Tensor:
     """Interpolate each label's mask and take the largest. `OUTSIDE` has whatever weight the others leave."""
     best, total = torch.zeros_like(grid[..., 0]), torch.zeros_like(grid[..., 0])
     result = torch.full_like(best, OUTSIDE, dtype=labels.dtype)
     for start in range(0, len(values), LABELS_AT_ONCE):
         chunk = values[start : start + LABELS_AT_ONCE]
-        for value, weight in zip(chunk, _sample(torch.cat([labels == v for v in chunk]).float(), grid), strict=True):
+        for value, weight in zip(
+            chunk, sample_grid(torch.cat([labels == v for v in chunk]).float(), grid), strict=True
+        ):
             result.masked_fill_(weight > best, value)
             best, total = torch.maximum(best, weight), total.add_(weight)
     return result.masked_fill_(1 - total > best, OUTSIDE)[None]
@@ -230,7 +236,7 @@ def augment(image: Tensor, labels: Tensor, transforms: Sequence[BasicTransform])
             if not transform.get_parameters()["apply_transform"]:
                 continue
             transform = transform.transform
-        if type(transform) not in _STOCK_TRANSFORMS:  # It may need the real image to choose its parameters.
+        if type(transform) not in STOCK_TRANSFORMS:  # It may need the real image to choose its parameters.
             sample = transform(**sample)
             continue
         parameters = transform.get_parameters(image=placeholder)

@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from nnunet_mmmsca.training import upstream
+from nnunet_mmmsca.training.engine import slices
 from nnunet_mmmsca.training.engine.augmentation import (
     Augmentation,
     Box,
@@ -126,6 +127,8 @@ class BatchMaker:
     def __init__(self, stock: nnUNetDataLoader, store: CaseStore, device: torch.device) -> None:
         self._stock, self._store, self._device = stock, store, device
         self.augmentation = Augmentation.of(stock.transforms)
+        # On a CPU, a patch that is transformed by itself stays in the cache.
+        self.batches_slices = stock.patch_size_was_2d and device.type != "cpu" and slices.covers(self.augmentation)
 
     def choose(self) -> list[Sample]:
         """Choose a batch's cases and boxes with nnU-Net's own code, including its foreground oversampling."""
@@ -141,14 +144,19 @@ class BatchMaker:
     def read(self, sample: Sample) -> Crop:
         """Read a sample's box. This draws no random numbers, so it may run in any thread."""
         image, labels = self._store.read(sample.case, sample.location.box)
-        if sample.location.matrix is None:
+        if sample.location.matrix is None and not self.batches_slices:
             return Crop(image, labels, [])
         foreground = labels.numpy()[labels.numpy() > 0]
         return Crop(image, labels, [0, *np.flatnonzero(np.bincount(foreground)).tolist()])
 
     def assemble(self, samples: list[Sample], crops: list[Crop]) -> Batch:
-        pairs = [self._patch(sample.location, each) for sample, each in zip(samples, crops, strict=True)]
-        images, labels = (torch.stack(tensors) for tensors in zip(*pairs, strict=True))
+        locations = [sample.location for sample in samples]
+        if self.batches_slices:
+            boxes, values = [(crop.image, crop.labels) for crop in crops], {v for crop in crops for v in crop.values}
+            images, labels = slices.resample_slices(boxes, locations, sorted(values), self._device)
+            images, labels = slices.augment_slices(images, labels, self.augmentation)
+        else:
+            images, labels = map(torch.stack, zip(*map(self._patch, locations, crops), strict=True))
         self.augmentation.mask(images, labels)
         return {
             "data": images,

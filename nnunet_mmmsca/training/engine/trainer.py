@@ -4,9 +4,10 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -39,6 +40,8 @@ from nnunet_mmmsca.utils.memory import GIB, cache_budget, keep_freed_memory
 MAX_GRADIENT_NORM = 12  # As in nnUNetTrainer.train_step.
 SECONDS_BETWEEN_PLOTS = 60
 
+
+Result = TypeVar("Result")
 
 SET_ASIDE_EPOCHS = 4  # The final loss is taken over the validation batches of this many epochs.
 
@@ -259,10 +262,15 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
         if isinstance(self.optimizer, MuonWithAdamW):
             steps = self.num_epochs * self.num_iterations_per_epoch
             self.optimizer.param_groups[0]["lr"] = warmup_poly_lr(self.initial_lr, step=self._steps, steps=steps)
-        with autocast(self.device):
-            loss = self.loss(self.network(batch["data"]), batch["target"])
         scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
-        scaler.scale(loss / self._steps_per_update).backward()
+
+        def forward_and_backward() -> Tensor:
+            with autocast(self.device):
+                loss = self.loss(self.network(batch["data"]), batch["target"])
+            scaler.scale(loss / self._steps_per_update).backward()
+            return loss
+
+        loss = self._compiled_if_possible(forward_and_backward)
         self._steps += 1
         if self._steps % self._steps_per_update == 0:
             scaler.unscale_(self.optimizer)
@@ -273,7 +281,18 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
 
     def validation_step(self, batch: Batch) -> JsonObject:
         with autocast(self.device):
-            return super().validation_step(self._on_device(batch))
+            return self._compiled_if_possible(partial(super().validation_step, self._on_device(batch)))
+
+    def _compiled_if_possible(self, step: Callable[[], Result]) -> Result:
+        """Take a step. If the network or the loss does not compile, take it again, and go on without the compiler."""
+        try:
+            return step()
+        except upstream.CompileError as error:
+            cause = str(error).strip().splitlines()[0]
+        self.print_to_log_file(f"Training without torch.compile, which fails on this network. {cause}")
+        self.compiled = False
+        torch.compiler.set_stance("force_eager")
+        return step()
 
     def _on_device(self, batch: Batch) -> Batch:
         """Move a batch to the device, which only those of nnU-Net's loader need, and to the fastest layout."""
