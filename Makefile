@@ -4,7 +4,7 @@ SIMULATOR ?= ../shared/tools/simulated-cuda
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint slow-test slurm-test kill-test editions-test simulated-gpu-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
+.PHONY: install demo docs test lint slow-test slurm-test kill-test editions-test simulated-gpu-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
 
 install: $(INSTALLED)
 
@@ -15,6 +15,11 @@ $(INSTALLED): pyproject.toml nnunet_mmmsca.pth
 
 demo: $(INSTALLED)
 	$(BIN)/mmsca study --demo --folds 0 1 -o demo
+
+docs: $(INSTALLED)
+	rm -rf build/manual && mkdir -p build/manual
+	tar -c --exclude __pycache__ *.md CITATION.cff docs results dataset_conversion nnunet_mmmsca/network | tar -x -C build/manual
+	$(BIN)/mkdocs build
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile

@@ -1,6 +1,6 @@
 """MM-MSCA-AF for nnU-Net v2. Every Python start-up imports this module, so each name is imported on first use."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ConversionOptions",
     "EngineTrainer",

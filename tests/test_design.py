@@ -31,3 +31,9 @@ def test_no_package_imports_a_later_one():
 def test_only_its_owner_knows(pattern, owner):
     knowing = [file for file in PACKAGE.rglob("*.py") if re.search(pattern, file.read_text("utf-8"))]
     assert knowing == [PACKAGE / owner]
+
+
+def test_each_message_on_the_troubleshooting_page_is_in_the_source():
+    source = re.sub(r'"\s+f?"', "", "".join(file.read_text("utf-8") for file in PACKAGE.rglob("*.py")))
+    messages = re.findall(r"^\| `([^`]+)`", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.MULTILINE)
+    assert messages and [message for message in messages if message not in source] == []

@@ -2,12 +2,13 @@
 
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from nnunet_mmmsca.brats.cases import Case, FoundCases
+from nnunet_mmmsca.brats.cases import Case, FoundCases, find_labelled
 from nnunet_mmmsca.brats.editions import REGIONS
 from nnunet_mmmsca.brats.labels import find_masks
 from nnunet_mmmsca.brats.options import ConversionOptions
@@ -22,22 +23,53 @@ from nnunet_mmmsca.inference.predict import predict_cases
 from nnunet_mmmsca.inference.segmenter import Segmenter
 from nnunet_mmmsca.nnunet.folders import FoldName
 from nnunet_mmmsca.scoring.cross_validation import CrossValidation, read_cross_validations
+from nnunet_mmmsca.scoring.evaluate import pair_masks
 from nnunet_mmmsca.scoring.metrics import dice_by_region
 from nnunet_mmmsca.scoring.pairs import Pair, score_pairs
 from nnunet_mmmsca.scoring.statistics import format_difference, format_points, mean_interval, paired_difference
 from nnunet_mmmsca.study.adapt import find_cases, train_on
+from nnunet_mmmsca.study.workspace import environment_variables
 from nnunet_mmmsca.training.devices import choose_device, describe_device
 from nnunet_mmmsca.utils.cache import Cache
 from nnunet_mmmsca.utils.tables import format_numbers, markdown_table
 
 
-def bench_accuracy(*, models: Sequence[Path], folds: Sequence[int] | None = None, device: str | None = None) -> str:
+def bench_accuracy(
+    *, models: Sequence[Path], folds: Sequence[int] | None = None, test: Path | None = None, device: str | None = None
+) -> str:
     """Predict each fold's validation cases with that fold, compare with nnU-Net's masks, and return Markdown."""
     device = choose_device(device)
+    if test:
+        return "\n\n".join(_ensemble_table(model, test, folds, device) for model in models)
     header = ["Model", "Cases", "nnU-Net's sliding window", "mmsca predict", "Difference in points (95%)"]
     validated = [model for path in models for model in read_cross_validations([path], folds=folds)]
     caption = f"Mean Dice of WT, TC and ET, with mirroring and without post-processing. {describe_device(device)}."
     return f"{caption}\n\n{markdown_table(header, [_row(model, device) for model in validated])}"
+
+
+def _ensemble_table(model: Path, test: Path, folds: Sequence[int] | None, device: str) -> str:
+    """Compare the default ensemble with nnU-Net's, which has every fold, mirroring and tile, in float32."""
+    load = partial(Segmenter, model, folds=folds, device=device, postprocess=False)
+    with environment_variables({"MMSCA_BFLOAT16": "0"}):
+        segmenters = {"Exhaustive": load(one_pass=False, exhaustive=True), "Dealt, in tiles": load(one_pass=False)}
+    segmenters["Default"], scores = load(), {}
+    with (
+        tempfile.TemporaryDirectory(prefix="mmsca-bench-") as scratch,
+        open_sources([test], output=Path(scratch)) as opened,
+    ):
+        found = find_labelled(opened, ConversionOptions())
+        for name, segmenter in segmenters.items():
+            predict_cases(segmenter, found, OutputFolder(masks := Path(scratch, name)), may_drop=True)
+            table = score_pairs(pair_masks(opened[0], read_source(masks)), Cache({})).cases
+            scores[name] = table[table["region"].isin(REGIONS)].groupby("case")[["dice", "lesion_dice", "hd95"]].mean()
+    rows = []
+    for name, table in scores.items():
+        gains = [table[key] - scores["Exhaustive"][key] for key in ("dice", "lesion_dice")]
+        cells = [format_difference(mean_interval(gain, gain.index.to_series())) if gain.any() else "" for gain in gains]
+        rows.append([name, *format_numbers(table.mean()[:2], 4), f"{table['hd95'].mean():.1f}", *cells])
+    header = ["Ensemble", "Dice", "Lesion-wise Dice", "HD95 (mm)", "Dice, in points (95%)", "Lesion-wise, in points"]
+    caption = f"{model.name} on {len(table)} cases. The weights are the same, so intervals are over the cases."
+    return f"{caption} {describe_device(device)}.\n\n{markdown_table(header, rows)}"
 
 
 def _row(model: CrossValidation, device: str) -> list[str]:

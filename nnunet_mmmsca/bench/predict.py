@@ -22,6 +22,7 @@ from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Volume, compress
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
+from nnunet_mmmsca.inference.model import TrainedModel
 from nnunet_mmmsca.inference.segmenter import Segmenter
 from nnunet_mmmsca.nnunet.folders import NNUNET_FOLDERS, ModelFolder
 from nnunet_mmmsca.study.options import StudyOptions
@@ -51,21 +52,29 @@ def bench_predict(
     folds: Sequence[str] = ("0",),
     cases: int = 0,
     mirror: bool = True,
+    extrapolate: bool = False,
+    preset: str | None = None,
     device: str | None = None,
 ) -> str:
     """Time both commands on one case and, with `cases`, on that many more. Return the result as Markdown."""
     if cases < 0:
         raise MMSCAError(f"--cases is at least 0, not {cases}.")
+    if extrapolate and (cases or not mirror):
+        raise MMSCAError("--extrapolate goes with neither --cases nor --disable_tta.")
     device = choose_device(device)
     with tempfile.TemporaryDirectory(prefix="mmsca-bench-") as folder:
         scratch = Workspace(Path(folder))
         if source is None or model is None:
             with scratch.locked():
-                experiment = plan_on_phantoms(scratch, StudyOptions())
+                experiment = plan_on_phantoms(scratch, StudyOptions(preset=preset))
         used = model or write_untrained(scratch, experiment, trainer, folds)
         segmenter = Segmenter(used, folds=folds, device="cpu", tiles=True)  # Refuses models nnU-Net must not load.
         counts, loaded = sorted({1, 1 + cases}), segmenter.models[0]
         shape = _write_inputs(segmenter, source or scratch.root / "phantoms", scratch.root, counts)
+        if extrapolate:
+            header = f"{used.name}: patch {format_shape(loaded.configuration.patch_size)}, scan {format_shape(shape)}."
+            machine = f"{describe_device(device)}; {describe_machine('torch', 'nnunetv2')}."
+            return "\n".join([header, machine, "", _extrapolated(scratch, loaded, device)])
         commands = _commands(scratch, used, folds, device, mirror=mirror)
         costs = {name: [_time(name, command, scratch, count) for count in counts] for name, command in commands.items()}
         agreement = _agreement(
@@ -83,6 +92,29 @@ def bench_predict(
             *([f"\n{agreement:.1%} of the voxels that either command labels get the same label."] if model else []),
         ]
     )
+
+
+def _extrapolated(scratch: Workspace, model: TrainedModel, device: str) -> str:
+    """Tabulate one fold and all. nnU-Net's time for each further fold is that of one fold's passes."""
+    folds, passes = list(map(str, model.folds)), 2 ** len(model.mirror_axes)
+
+    def cost(name: str, count: int, *, mirror: bool = True) -> _Cost:
+        command = _commands(scratch, model.folder.path, folds[:count], device, mirror=mirror)[name]
+        return _time(f"{name} {count} {mirror}", command, scratch, 1)
+
+    mirrored, plain = cost(BASELINE, 1).seconds, cost(BASELINE, 1, mirror=False).seconds
+    per_fold, rows = (mirrored - plain) * passes / max(1, passes - 1), []
+    for count in sorted({1, len(folds)}):
+        theirs, ours = mirrored + (count - 1) * per_fold, cost(OURS, count)
+        figures = (
+            f"{theirs:,.1f}",
+            f"{ours.seconds:,.1f}",
+            f"{theirs / ours.seconds:.1f}×",
+            f"{ours.peak_bytes / 2**30:.1f}",
+        )
+        rows.append([f"{count}, extrapolated" if count > 1 else "1", *figures])
+    table = markdown_table(["Folds", f"{BASELINE} (s)", f"{OURS} (s)", "Ratio", "Our peak memory (GiB)"], rows)
+    return f"{table}\n\nWithout mirroring, {BASELINE} took {plain:.1f} s for one fold."
 
 
 def _write_inputs(segmenter: Segmenter, source: Path, root: Path, counts: Sequence[int]) -> tuple[int, ...]:
@@ -108,7 +140,8 @@ def _commands(
     """Return both commands. The model is linked into `nnUNet_results`, the only place where nnU-Net looks for it."""
     linked = ModelFolder.named(scratch.results, "Trainer", "Plans", "Configuration").path
     linked.parent.mkdir(parents=True, exist_ok=True)
-    linked.symlink_to(model.absolute(), target_is_directory=True)
+    if not linked.exists():
+        linked.symlink_to(model.absolute(), target_is_directory=True)
     shared = ["-f", *folds, "-device", device, *([] if mirror else ["--disable_tta"])]
     return {
         OURS: ["mmsca", "predict", "-m", str(linked), *shared, "--no-postprocessing"],

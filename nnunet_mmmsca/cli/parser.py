@@ -1,9 +1,11 @@
 """The flags of each command. A flag that nnU-Net also has keeps its spelling."""
 
 from argparse import ArgumentParser
+from collections.abc import Callable
 from pathlib import Path
 from typing import get_args
 
+from nnunet_mmmsca import __version__
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.options import SimilarNames
 from nnunet_mmmsca.cli import commands
@@ -13,21 +15,40 @@ from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import DEVICES, StudyOptions
 
 _REFERENCE = "the masks, if moved: labelsTr, gt_segmentations or the download"
-_GRID = "several make a grid; StockTrainer keeps its own"
+_RULE = "score by this year's or edition's rule (default: the data's own)"
+_EXAMPLES = {
+    "study": "MICCAI_BraTS2020_TrainingData -o study -tr StockTrainer MMSCATrainer_fast",
+    "status": "study",
+    "convert": "MICCAI_BraTS2020_TrainingData.zip -d 1",
+    "configure": "-d 1 --epochs 100 --optimizer muon",
+    "pretrain": "unlabelled_scans -d 1 -o pretrained.pth",
+    "adapt": "five_cases -m MODEL_DIR -o adapted",
+    "predict": "MICCAI_BraTS2020_ValidationData -m MODEL_DIR -o masks --overlay",
+    "postprocess": "MODEL_DIR",
+    "export": "MODEL_DIR -o model.zip",
+    "evaluate": "labelled_cases masks -o scores.csv",
+    "compare": "BASELINE_DIR MODEL_DIR -o report",
+    "bench": "train --preset small",
+    "doctor": "-tr my_trainers.py:MyTrainer",
+}
 _SOURCES = "BraTS folders, .zip or .tar files, or CSV files of paths, which are pooled"
+
+
+AddArgument = Callable[..., object]
 
 
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="mmsca", description="MM-MSCA-AF and nnU-Net, head to head on BraTS.")
+    parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for run, add_flags, summary in (
-        (commands.study, _study, "From downloaded BraTS folders to a cross-validated report. A rerun continues."),
+        (commands.study, _study, "Train and compare models by cross-validation. A rerun continues."),
         (commands.status, _status, "Show how far each run of a study is, and why any failed."),
         (commands.convert, _convert, "Write BraTS folders as an nnU-Net dataset in $nnUNet_raw."),
         (commands.configure, _configure, "Write settings into the plans, and print the -c for nnUNetv2_train."),
         (commands.pretrain, _pretrain, "Pre-train a network on scans without labels, for -pretrained_weights."),
         (commands.adapt, _adapt, "Fine-tune a trained model on a few labelled cases from a new site."),
-        (commands.predict, _predict, "Segment scans with our models or nnU-Net's, and write masks in BraTS labels."),
+        (commands.predict, _predict, "Segment scans with our models or nnU-Net's, and write the masks."),
         (
             commands.postprocess,
             _postprocess,
@@ -39,75 +60,64 @@ def build_parser() -> ArgumentParser:
         (commands.bench, _bench, "Benchmark against nnU-Net on this machine."),
         (commands.doctor, _doctor, "Check that nnU-Net finds our trainers, and say what is wrong."),
     ):
-        command = subparsers.add_parser(run.__name__, help=summary, description=summary, allow_abbrev=False)
+        example = f"Example: mmsca {run.__name__} {_EXAMPLES[run.__name__]}"
+        command = subparsers.add_parser(
+            run.__name__, help=summary, description=summary, epilog=example, allow_abbrev=False
+        )
         command.set_defaults(run=run)
         add_flags(command)
     return parser
 
 
 def _study(parser: ArgumentParser) -> None:
-    default, add = StudyOptions(), parser.add_argument
+    default, add = StudyOptions(), parser.add_argument_group("data").add_argument
     add("sources", nargs="*", type=Path, metavar="SRC", help=_SOURCES)
-    add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the study keeps everything")
     add("-d", dest="dataset_id", type=int, metavar="ID", help="in place of SRC: any dataset in nnU-Net's own folders")
-    add("-p", dest="plans", metavar="NAME", help="with -d: the plans (default: the planner's, made if missing)")
-    add("--names", nargs="+", default=(), metavar="NAME", help="what the report calls each trainer")
-    add("--demo", action="store_true", help="generate phantoms in place of SRC; the preset defaults to tiny")
+    add("--demo", action="store_true", help="in place of SRC: generated phantoms, with the tiny preset")
+    add("-o", dest="output", type=Path, required=True, metavar="DIR", help="the study's folder")
+
+    add = parser.add_argument_group("models and schedule").add_argument
+    trainers = f"or FILE.py:NAME, ablation or rivals; the baseline first (default: {' '.join(default.trainers)})"
+    add("-tr", "--trainers", nargs="+", default=default.trainers, metavar="NAME", help=trainers)
+    add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: all")
+    add("--seeds", nargs="+", type=int, default=(), metavar="N", help="repeat every run with each seed")
     add("--preset", choices=PRESETS, help="shrink patch, width and schedule equally for every model")
     add("--epochs", type=int, metavar="N", help="default: the preset's, or nnU-Net's 1000")
-    add(
-        "-tr",
-        "--trainers",
-        nargs="+",
-        default=default.trainers,
-        metavar="NAME",
-        help=f"or FILE.py:NAME, ablation or rivals; baseline first (default: {' '.join(default.trainers)})",
-    )
-    add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: all")
     add("-pl", dest="planner", default=default.planner, help="such as nnUNetPlannerResEncM (default: %(default)s)")
+    add("-p", dest="plans", metavar="NAME", help="with -d: the plans (default: the planner's, made if missing)")
     add("-c", dest="configuration", default=default.configuration, help="such as 2d (default: %(default)s)")
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
-    add(
-        "--seeds",
-        nargs="+",
-        type=int,
-        default=(),
-        metavar="N",
-        help="repeat every run with each, and report the spread",
-    )
-    add("--optimizer", dest="optimizers", nargs="+", choices=OPTIMIZERS, default=(), help=_GRID)
-    add("--lr", dest="rates", nargs="+", type=float, default=(), metavar="RATE", help=_GRID)
-    add("--batch", dest="batches", nargs="+", type=int, default=(), metavar="N", help=f"patches per update; {_GRID}")
+
+    add = parser.add_argument_group(
+        "optimiser", "Several values make a grid search. StockTrainer keeps its own."
+    ).add_argument
+    add("--optimizer", dest="optimizers", nargs="+", choices=OPTIMIZERS, default=())
+    add("--lr", dest="rates", nargs="+", type=float, default=(), metavar="RATE", help="the initial learning rate")
+    add("--batch", dest="batches", nargs="+", type=int, default=(), metavar="N", help="patches per update")
     add("--grid", action="store_true", help="the paper's 3 optimisers, 3 rates and 3 batches, where none are given")
-    add("--subsets", action="store_true", help="also score each model with all 15 subsets of the sequences")
-    add(
-        "--label-fraction",
-        dest="label_fractions",
-        nargs="+",
-        type=float,
-        default=(),
-        metavar="SHARE",
-        help="train on these shares of each fold's patients, such as 0.1 0.25 1",
-    )
-    add("--pretrain", action="store_true", help="also train each model after pre-training on its fold's training scans")
+
+    add = parser.add_argument_group("further experiments").add_argument
     add("--test", nargs="+", type=Path, default=(), metavar="SRC", help="also score each fold ensemble on these")
     for flag, dest in (("edition", "test_editions"), ("label-map", "test_label_maps")):
         add(f"--test-{flag}", dest=dest, action="append", default=[], metavar="VALUE", help=f"--{flag}, for --test")
-    _rule(parser)
+    add("--subsets", action="store_true", help="also score each model with all 15 subsets of the sequences")
+    shares = "train on these shares of each fold's patients, such as 0.1 0.25 1"
+    add("--label-fraction", dest="label_fractions", nargs="+", type=float, default=(), metavar="SHARE", help=shares)
+    add("--pretrain", action="store_true", help="also train each model after pre-training on its fold's training scans")
     add("--ensemble", action="store_true", help="add a row for the models' ensemble")
-    _conversion(parser)
+
+    add = parser.add_argument_group("report").add_argument
+    add("--names", nargs="+", default=(), metavar="NAME", help="what the report calls each trainer")
+    add("--rule", metavar="NAME", help=_RULE)
+    _conversion(parser.add_argument_group("conversion of SRC").add_argument)
+
     add = parser.add_argument_group("on a cluster").add_argument
     add("--slurm", action="store_true", help="submit a job for each run and one for the report, and return")
     add("--partition", metavar="NAME")
     add("--time", metavar="LIMIT", help=f"per job, which then requeues and resumes (default: {Cluster().time})")
     add("--account", metavar="NAME")
-    add(
-        "--sbatch",
-        nargs="+",
-        action="extend",
-        metavar="KEY=VALUE",
-        help="other options for sbatch (default: gres=gpu:1 cpus-per-task=12 mem=48G)",
-    )
+    others = "other options for sbatch (default: gres=gpu:1 cpus-per-task=12 mem=48G)"
+    add("--sbatch", nargs="+", action="extend", metavar="KEY=VALUE", help=others)
 
 
 def _status(parser: ArgumentParser) -> None:
@@ -125,18 +135,17 @@ def _convert(parser: ArgumentParser) -> None:
     add("sources", nargs="+", type=Path, metavar="SRC", help=_SOURCES)
     add("-d", dest="dataset_id", type=int, required=True, metavar="ID", help="an unused dataset ID, 1 to 999")
     add("--name", default="BraTS", help="the dataset is DatasetID_NAME (default: %(default)s)")
-    _conversion(parser)
+    _conversion(add)
 
 
-def _conversion(parser: ArgumentParser) -> None:
-    add = parser.add_argument
+def _conversion(add: AddArgument) -> None:
     add(
         "--labels",
         choices=("regions", "classes"),
         default="regions",
         help="overlapping WT, TC and ET as in nnU-Net (default), or the paper's softmax classes",
     )
-    _labels(parser)
+    _labels(add)
     add("--skip-bad", action="store_true", help="leave bad cases out, in place of writing nothing")
     add("--allow-missing", action="store_true", help="keep cases that lack a sequence, with zeros in its place")
     add(
@@ -152,27 +161,21 @@ def _conversion(parser: ArgumentParser) -> None:
         choices=get_args(SimilarNames),
         help="whether cases such as P1_a and P1_b are one patient's, if nothing else tells",
     )
-    _unprepared(parser)
+    _unprepared(add)
 
 
-def _unprepared(parser: ArgumentParser) -> None:
+def _unprepared(add: AddArgument) -> None:
     summary = "use scans that seem to have their skull or misaligned sequences, in place of refusing them"
-    parser.add_argument("--allow-unprepared", action="store_true", help=summary)
+    add("--allow-unprepared", action="store_true", help=summary)
 
 
-def _rule(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--rule", metavar="NAME", help="score by this year's or edition's rule (default: the data's own)"
-    )
-
-
-def _labels(parser: ArgumentParser) -> None:
+def _labels(add: AddArgument) -> None:
     usage = "; once for all sources, or once for each with auto where none is needed"
     for flag, dest, metavar, summary in (
         ("--edition", "editions", "NAME", "such as 2021, 2023-MEN or 2024, if the names do not tell"),
         ("--label-map", "label_maps", "MAP", "such as 1=necrosis,2=oedema,4=enhancing"),
     ):
-        parser.add_argument(flag, dest=dest, action="append", default=[], metavar=metavar, help=summary + usage)
+        add(flag, dest=dest, action="append", default=[], metavar=metavar, help=summary + usage)
 
 
 def _configure(parser: ArgumentParser) -> None:
@@ -209,7 +212,7 @@ def _pretrain(parser: ArgumentParser) -> None:
         help="also use this fold's training patients; the weights are then for that fold only",
     )
     add("--epochs", type=int, metavar="N", help="default: half of the configuration's")
-    _unprepared(parser)
+    _unprepared(add)
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
 
 
@@ -220,9 +223,9 @@ def _adapt(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="the new model, for mmsca predict -m")
     add("-f", "--folds", nargs="+", metavar="N", help="each is adapted by itself (default: every finished fold)")
     add("--epochs", type=int, metavar="N", help="default: a third of the model's, and at most 20")
-    _unprepared(parser)
+    _unprepared(add)
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
-    _labels(parser)
+    _labels(add)
 
 
 def _predict(parser: ArgumentParser) -> None:
@@ -251,7 +254,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("--submission", type=Path, metavar="FILE.zip", help="also zip the masks for the challenge's validator")
     add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, and exhaustive")
     add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")
-    _unprepared(parser)
+    _unprepared(add)
     for flag, extra, summary in (
         ("--save_probabilities", "probabilities", "the probabilities of WT, TC and ET"),
         ("--disagreement", "disagreement", "the percentage of folds that differ from the ensemble"),
@@ -263,7 +266,7 @@ def _predict(parser: ArgumentParser) -> None:
 def _postprocess(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="Trainer__plans__configuration, with its validation")
-    _rule(parser)
+    add("--rule", metavar="NAME", help=_RULE)
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
 
 
@@ -283,7 +286,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="FILE.csv", help="one row per case and region")
     for side in ("reference", "prediction"):
         add(f"--{side}-labels", metavar="SCHEME", help="an edition, nnunet, a label map or a dataset.json")
-    _rule(parser)
+    add("--rule", metavar="NAME", help=_RULE)
     add("--chill", action="store_true", help="score only the cases that have a prediction, such as one fold's")
 
 
@@ -293,7 +296,7 @@ def _compare(parser: ArgumentParser) -> None:
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="where the report goes")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: the folds that every model has finished")
     add("--reference", type=Path, metavar="DIR", help=_REFERENCE)
-    _rule(parser)
+    add("--rule", metavar="NAME", help=_RULE)
     add("--names", nargs="+", default=(), metavar="NAME", help="what the report calls each model")
     add("--seeds", action="store_true", help="folders that differ only in a final _seedN are one model's repetitions")
     add(
@@ -326,6 +329,7 @@ def _bench(parser: ArgumentParser) -> None:
         action="store_true",
         help="time nnU-Net on one fold, with mirroring and without, and extrapolate",
     )
+    add("--preset", choices=PRESETS, help="without -m: shrink the plan, as in a study")
     add("--cases", type=int, default=0, metavar="N", help="also time this many cases after the first")
     add("--disable_tta", dest="mirror", action="store_false", help="no mirroring")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
@@ -333,6 +337,7 @@ def _bench(parser: ArgumentParser) -> None:
     summary = "The Dice of mmsca predict against that of nnU-Net's sliding window, on a model's validation cases."
     add = subjects.add_parser("accuracy", help=summary, description=summary).add_argument
     add("models", nargs="+", type=Path, metavar="MODEL_DIR", help="cross-validated, with its dataset in nnUNet_raw")
+    add("--test", type=Path, metavar="SRC", help="compare the ensembles of all folds, on these labelled cases")
     add("-f", "--folds", nargs="+", type=int, metavar="N", help="default: every finished fold")
     add("-device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU, else cpu")
 

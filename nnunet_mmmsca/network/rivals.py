@@ -111,9 +111,27 @@ class UNetPlusPlus(nn.Module):
         super().__init__()
         widths = [plan.widths[min(level, len(plan.widths) - 1)] for level in (0, 1, 2, 3, 4, 0)]
         self.network = _monai_networks().BasicUNetPlusPlus(3, in_channels, out_channels, widths, deep_supervision=True)
+        for name, block in self.network.named_children():
+            if name.startswith("upcat"):
+                setattr(self.network, name, _UpCat(block.upsample, block.convs))
 
     def forward(self, image: Tensor) -> Tensor:
         return _cropped(torch.stack(self.network(_padded(image, at_least=32))).mean(dim=0), like=image)
+
+
+class _UpCat(nn.Module):
+    """MONAI's block of that name, without the call to `torch.jit.isinstance` that breaks the compiler's graph."""
+
+    def __init__(self, upsample: nn.Module, convs: nn.Module) -> None:
+        super().__init__()
+        self.upsample, self.convs = upsample, convs
+
+    def forward(self, below: Tensor, skips: Tensor) -> Tensor:
+        features = self.upsample(below)
+        lacking = [want - have for want, have in zip(skips.shape[:1:-1], features.shape[:1:-1], strict=True)]
+        if any(lacking):
+            features = functional.pad(features, [side for count in lacking for side in (0, count)], "replicate")
+        return self.convs(torch.cat([skips, features], dim=1))
 
 
 class SwinUNETR(nn.Module):

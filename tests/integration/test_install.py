@@ -1,6 +1,7 @@
 """Each way of installing, into a new environment that borrows this one's dependencies."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import nnunetv2
 import pytest
 
 from nnunet_mmmsca import discovery
+from nnunet_mmmsca.cli.parser import build_parser
 
 from helpers import ROOT, environment, run, snapshot
 
@@ -104,3 +106,11 @@ def test_doctor_finds_a_trainer_that_shadows_ours(mmsca, monkeypatch, tmp_path):
     )
     monkeypatch.setenv("nnUNet_extTrainer", f"{tmp_path}{os.pathsep}{discovery.SEARCH_PATH}")
     assert "another MMSCATrainer first, in the module old_copy" in mmsca("doctor", fails=True)
+
+
+def test_the_example_under_each_command_parses(capsys):
+    for command in re.findall(r"^    (\w+)", build_parser().format_help(), re.MULTILINE):
+        with pytest.raises(SystemExit):
+            build_parser().parse_args([command, "--help"])
+        example = capsys.readouterr().out.partition("Example: mmsca")[2]
+        assert build_parser().parse_args(example.split()).run.__name__ == command

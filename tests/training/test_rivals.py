@@ -63,6 +63,17 @@ def test_our_forward_pass_of_swin_unetr_is_monais_where_that_takes_the_size():
         torch.testing.assert_close(network(image), network.network(image))
 
 
+def test_unet_plus_plus_is_monais_and_compiles_as_one_graph():
+    from monai.networks.nets import BasicUNetPlusPlus
+
+    ours, image = build("UNetPlusPlusTrainer", architecture(widths=(4, 4)), [32] * 3), torch.randn(1, 4, 33, 34, 40)
+    theirs = BasicUNetPlusPlus(3, 4, 3, [4] * 6, deep_supervision=True)
+    theirs.load_state_dict(ours.network.state_dict())
+    with torch.no_grad():
+        compiled = torch.compile(ours, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(image), torch.stack(theirs(image)).mean(dim=0))
+
+
 def test_without_monai_its_networks_name_the_extra_and_the_others_work(monkeypatch):
     monkeypatch.setitem(sys.modules, "monai.networks", None)
     with pytest.raises(MMSCAError, match=r"nnunet-mmmsca\[monai\]"):
