@@ -68,7 +68,7 @@ def test_only_the_missing_runs_are_trained_and_nothing_of_the_users_changes(mmsc
     edit(plans := preprocessed / "nnUNetPlans.json", narrow)
     (preprocessed / "splits_final.json").write_text(json.dumps(SPLITS))
     run("nnUNetv2_train", 502, "3d_fullres", 0, "-tr", "nnUNetTrainer_1epoch", "-device", "cpu", root=root)
-    (file := root / "my_trainers.py").write_text("\n".join(examples_in("own-trainer.md")))
+    (file := root / "my_trainers.py").write_text(examples_in("own-trainer.md")[2] + "\n    share_of_steps = 0.1\n")
     before, planned = snapshot(root), json.loads(plans.read_text())
     monkeypatch.setenv("nnUNet_tensorboard_enabled", "1")
 
