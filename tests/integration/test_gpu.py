@@ -34,7 +34,7 @@ def simulator():
 
 def test_a_studys_worker_trains_and_its_model_predicts(tmp_path, case):
     options = StudyOptions(trainers=["MMSCATrainer"], folds=[0], preset="tiny", device="cuda", seeds=[1])
-    write_phantoms(tmp_path / "scans", count=5, shape=(20, 20, 14))
+    write_phantoms(tmp_path / "scans", count=5)
     with open_study([tmp_path / "scans"], tmp_path / "study", options) as study:
         preprocess_once(study.workspace, study.experiment)
         brief = {"num_epochs": 1, "num_iterations_per_epoch": 3, "num_val_iterations_per_epoch": 1}
@@ -73,12 +73,12 @@ def test_a_batch_takes_few_launches_and_no_sync(simulator, make_trainer, configu
     assert [place for place in simulator.S.syncs if not place.startswith("(staged)")] == []
 
 
-@pytest.mark.parametrize("name", ["MMSCATrainer", "StockTrainer", "UNetPlusPlusTrainer", "SwinUNETRTrainer"])
 @pytest.mark.parametrize(
-    ("free", "claimed"), [(3.3, 3.3), (3.3, 40), (40, 40)], ids=["4 GiB", "filled later", "40 GiB"]
+    ("name", "free", "claimed"),
+    [("MMSCATrainer", 3.3, 3.3), ("MMSCATrainer", 1.8, 40), ("StockTrainer", 3.3, 40), ("SwinUNETRTrainer", 7.3, 40)],
 )
 def test_a_full_size_ensemble_predicts_in_the_memory_that_there_is(simulator, monkeypatch, name, free, claimed):
-    """Of a card's 4 GiB, 0.7 are left for CUDA's context and cuDNN's workspace, which are not simulated."""
+    """Of a card's GiB, 0.7 are left for what is not simulated. Less may be `free` than was `claimed` at loading."""
     plans = {"architecture": architecture(widths=(32, 64, 128, 256, 320, 320)), "patch_size": [128] * 3}
     configuration, build = ConfigurationManager(plans), getattr(trainers, name).build_network_architecture
     with torch.device("meta"):

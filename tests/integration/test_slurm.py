@@ -7,10 +7,11 @@ import time
 
 import pytest
 
+from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.status import read_status
 
-from helpers import DATASET, run
+from helpers import DATASET, examples_in, rows_of, run
 
 SMALL = ("--slurm", "-device", "cpu", "--sbatch", "cpus-per-task=1", "mem=4G")
 EPOCHS = 15  # Slurm looks at time limits only twice a minute.
@@ -78,6 +79,19 @@ def test_a_failed_job_stops_no_other_and_a_refused_one_leaves_none(tmp_path):
     wait_for(lambda: not slurm("squeue", "--noheader"))
     assert [each.state for each in read_status(tmp_path)] == ["failed", "finished"]
     assert "it leaves out folds 0, 2, 3, 4" in (tmp_path / "report/report.md").read_text()
+
+
+@pytest.mark.slurm
+@pytest.mark.usefixtures("_own_slurm")
+def test_a_job_in_place_finds_a_users_trainer_and_gets_all_its_cores(tmp_path):
+    write_phantoms(tmp_path / "scans", count=5)
+    run("mmsca", "convert", tmp_path / "scans", "-d", 502, root=tmp_path)
+    (file := tmp_path / "my_trainers.py").write_text(examples_in("own-trainer.md")[2])
+    flags = ("-f", 0, "--preset", "tiny", "--epochs", 1, "-tr", f"{file}:ShiftTrainer", *SMALL, "cpus-per-task=2")
+    run("mmsca", "study", "-d", 502, "-o", study := tmp_path / "study", *flags, root=tmp_path)
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+    assert [each.state for each in read_status(study)] == ["finished"]
+    assert "2 cores of" in dict(rows_of(study / "report", "Provenance"))["Trained on"]
 
 
 @pytest.mark.parametrize(

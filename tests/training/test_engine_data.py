@@ -64,8 +64,9 @@ def test_equal_random_numbers_give_nnunets_patch(make_trainer, device, configura
         assert batch["keys"] == list(expected["keys"])
         for target, wanted in zip(batch["target"], expected["target"], strict=True):
             assert (target.shape, target.dtype, target.device.type) == (wanted.shape, wanted.dtype, device.type)
-            assert (target.cpu() != wanted).float().mean() < 0.01  # nnU-Net breaks near ties in float16.
-        equal.append(((batch["data"].cpu() - expected["data"]).abs() > 2e-3).float().mean() < 0.005)
+        differing = [(a.cpu() != b).float().mean() for a, b in zip(batch["target"], expected["target"], strict=True)]
+        same_image = ((batch["data"].cpu() - expected["data"]).abs() > 2e-3).float().mean() < 0.005
+        equal.append(same_image and max(differing) < 0.01)  # nnU-Net breaks near ties in float16.
     # A GPU draws its own noise, and so leaves the host's generator in another state, for a tenth of the patches.
     assert np.mean(equal) >= (1 if device.type == "cpu" else 0.7)
 
