@@ -52,3 +52,4 @@ def main(simulator, name):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # torch crashes at exit once the simulator has patched it.

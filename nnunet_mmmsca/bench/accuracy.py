@@ -51,7 +51,7 @@ def _ensemble_table(model: Path, test: Path, folds: Sequence[int] | None, device
     """Compare the default ensemble with nnU-Net's, which has every fold, mirroring and tile, in float32."""
     load = partial(Segmenter, model, folds=folds, device=device, postprocess=False)
     with environment_variables({"MMSCA_BFLOAT16": "0"}):
-        segmenters = {"Exhaustive": load(one_pass=False, exhaustive=True), "Dealt, in tiles": load(one_pass=False)}
+        segmenters = {"Exhaustive": load(exhaustive=True)}
     segmenters["Default"], scores = load(), {}
     with (
         tempfile.TemporaryDirectory(prefix="mmsca-bench-") as scratch,

@@ -1,9 +1,11 @@
-"""Computing each fold's logits for a preprocessed scan, with nnU-Net's predictor or a faster one."""
+"""Computing a model's logits for a preprocessed scan, with nnU-Net's predictor or a faster one."""
 
+import functools
 import io
 import itertools
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 
@@ -25,6 +27,8 @@ from nnunet_mmmsca.utils.memory import GIB, keeping_freed_memory
 log = logging.getLogger(__name__)
 
 TILE_STEP = 0.5  # nnU-Net's.
+PASSES_PER_VOXEL = 8
+NNUNET_SIGMA, DEALT_SIGMA = 1 / 8, 1 / 4  # Of the Gaussian, as a share of the patch. A wider one mixes more tiles.
 MAX_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
 CPU_BATCH_VOXELS = 2**18
 MAX_BATCH_VOXELS = 2**23  # So that no feature map of up to 255 channels passes the 2³¹ elements that cuDNN takes.
@@ -33,15 +37,25 @@ KEPT_VALUES_PER_VOXEL = 400  # A full-width network's memory use on a CPU if fre
 MAX_KEPT_BYTES = 6 * GIB  # So that the whole command stays within 8 GB.
 
 Window = tuple[slice | int, ...]
-Flip = tuple[int, ...]
+Pass = tuple[int, tuple[int, ...]]  # A fold, and the axes along which it sees a tile mirrored.
 
 
-def deal_mirrorings(axes: Sequence[int], folds: int, *, exhaustive: bool = False) -> list[list[Flip]]:
-    """Return each fold's mirrorings. Folds and mirrorings average away the same noise, so each is used about once."""
-    flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
-    if exhaustive:
-        return [flips] * folds
-    return [flips[fold % len(flips) :: folds] for fold in range(folds)]
+def all_passes(mirror_axes: Sequence[int], folds: int) -> list[Pass]:
+    """Return every fold with every mirroring, in an order in which both change from each pass to the next."""
+    choices = itertools.product((False, True), repeat=len(mirror_axes))
+    flips = [tuple(itertools.compress(mirror_axes, choice)) for choice in choices]
+    cycle = math.lcm(folds, len(flips))
+    return [((n + n // cycle) % folds, flips[n % len(flips)]) for n in range(folds * len(flips))]
+
+
+def tiles_per_voxel(shape: Sequence[int], patch: Sequence[int], starts: Sequence[Sequence[int]]) -> float:
+    """Return how many tiles a voxel effectively averages, under `DEALT_SIGMA` (Kish's sample size)."""
+    counts = []
+    for size, edge, offsets in zip(shape, patch, starts, strict=True):
+        within = np.arange(size) - np.array(offsets)[:, None]
+        weights = np.exp(-0.5 * ((within - edge // 2) / (edge * DEALT_SIGMA)) ** 2) * ((within >= 0) & (within < edge))
+        counts.append(np.mean(weights.sum(axis=0) ** 2 / (weights**2).sum(axis=0)))
+    return float(np.prod(counts))
 
 
 class StockPredictor:
@@ -54,8 +68,10 @@ class StockPredictor:
         self._predictor.allowed_mirroring_axes = model.mirror_axes or None
         self._networks = model.networks
 
-    def __call__(self, data: Tensor) -> list[Tensor]:
-        return [self._predict(network, data) for network in self._networks]
+    def __call__(self, data: Tensor, fold: int | None = None) -> Tensor:
+        """Return the mean logits of all folds, or those of one."""
+        networks = self._networks if fold is None else [self._networks[fold]]
+        return functools.reduce(torch.add, (self._predict(network, data) for network in networks)) / len(networks)
 
     def _predict(self, network: nn.Module, data: Tensor) -> Tensor:
         self._predictor.network = network
@@ -68,7 +84,11 @@ class StockPredictor:
 
 
 class FastPredictor:
-    """A predictor that takes one pass if the patch covers much of the scan, else batched channels-last tiles."""
+    """nnU-Net's sliding window on batched channels-last tiles.
+
+    Folds, mirrorings and overlapping tiles all average away the same noise. So unless it is `exhaustive`, the folds
+    and mirrorings are dealt out among the tiles, and a voxel averages about `PASSES_PER_VOXEL` passes in all.
+    """
 
     def __init__(
         self,
@@ -76,15 +96,15 @@ class FastPredictor:
         *,
         device: torch.device,
         mirror: bool,
-        one_pass: bool = True,
+        one_pass: bool = False,
         exhaustive: bool = False,
     ) -> None:
-        self._one_pass, self._sums_device = one_pass, device
+        self._one_pass, self._exhaustive, self._sums_device = one_pass, exhaustive, device
         configuration, axes = model.configuration, model.mirror_axes if mirror else ()
         self._device, self._patch = device, tuple(configuration.patch_size)
         self._view_voxels = math.prod(self._patch)  # Of the last tile or whole scan.
         self._heads = model.labels.num_segmentation_heads
-        self._flips = deal_mirrorings(axes, len(model.networks), exhaustive=exhaustive)
+        self._passes = all_passes(axes, len(model.networks))
         self._strides, self._networks = configuration.pool_op_kernel_sizes, model.networks
         self._tiling = Tiling(self._strides) if takes_any_size(model.networks[0]) else None
         self._dtype = fastest_dtype(device)
@@ -107,11 +127,15 @@ class FastPredictor:
             return False
         return math.prod(map(max, shape, self._patch)) <= MAX_PATCHES_IN_ONE_PASS * math.prod(self._patch)
 
-    def __call__(self, data: Tensor) -> list[Tensor]:
-        """Return each fold's logits. Out of memory, halve the batch, then take tiles, then sum on the host."""
+    def __call__(self, data: Tensor, fold: int | None = None) -> Tensor:
+        """Return the mean logits of all folds, or those of one.
+
+        Out of memory, this halves the batch, then takes tiles in place of one pass, and then sums on the host.
+        """
+        passes = [each for each in self._passes if fold in (None, each[0])]
         while True:
             try:
-                return self._predict(data)
+                return self._predict(data, passes)
             except torch.OutOfMemoryError:
                 if self._batch_voxels >= 2 * self._view_voxels:
                     self._batch_voxels //= 2
@@ -124,14 +148,13 @@ class FastPredictor:
                     raise
 
     @torch.inference_mode()
-    def _predict(self, data: Tensor) -> list[Tensor]:
+    def _predict(self, data: Tensor, passes: list[Pass]) -> Tensor:
         data, inside = pad_nd_image(data.to(self._sums_device), self._patch, "constant", {"value": 0}, True)
-        shape = data.shape[-len(self._patch) :]
-        starts = compute_steps_for_sliding_window(shape, self._patch, TILE_STEP)
-        logits = self._whole(data, starts) if self.in_one_pass(data.shape[1:]) else self._tiled(data, starts)
-        return [each[(slice(None), *inside[1:])].half().cpu() for each in logits]
+        starts = compute_steps_for_sliding_window(data.shape[-len(self._patch) :], self._patch, TILE_STEP)
+        run = self._whole if self.in_one_pass(data.shape[1:]) else self._tiled
+        return run(data, starts, passes)[(slice(None), *inside[1:])].half().cpu()
 
-    def _whole(self, data: Tensor, starts: list[list[int]]) -> list[Tensor]:
+    def _whole(self, data: Tensor, starts: list[list[int]], passes: list[Pass]) -> Tensor:
         """Predict in one pass. The two deepest halvings may round, so six stages need a multiple of 8, not 32."""
         multiples = np.prod([[1] * len(self._patch), *self._strides[:-2]], axis=0).tolist()
         data, inside = pad_nd_image(data, None, "constant", {"value": 0}, True, multiples)
@@ -139,41 +162,59 @@ class FastPredictor:
             Axis.of(size, [where.start + start for start in offsets], edge)
             for size, where, offsets, edge in zip(data.shape[1:], inside[1:], starts, self._patch, strict=True)
         ]
-        logits = self._run(data, [(slice(None),)], axes, weight=data.new_ones(()))
-        return [each[(slice(None), *inside[1:])] for each in logits]
+        logits = self._run(
+            data, [(slice(None),)], axes, passes, weight=data.new_ones(()), count=self._passes_per_tile(passes, 1)
+        )
+        return logits[(slice(None), *inside[1:])]
 
-    def _tiled(self, data: Tensor, starts: list[list[int]]) -> list[Tensor]:
+    def _tiled(self, data: Tensor, starts: list[list[int]], passes: list[Pass]) -> Tensor:
         slices = [range(data.shape[1])] if len(self._patch) == 2 else []
         spans = [
             [slice(start, start + edge) for start in axis_starts]
             for axis_starts, edge in zip(starts, self._patch, strict=True)
         ]
         windows = list(itertools.product([slice(None)], *slices, *spans))
-        gaussian = compute_gaussian(self._patch, dtype=torch.float32, device=self._sums_device)
-        return self._run(data, windows, [Axis.of(edge, [0], edge) for edge in self._patch], weight=gaussian)
+        axes = [Axis.of(edge, [0], edge) for edge in self._patch]
+        count = self._passes_per_tile(passes, tiles_per_voxel(data.shape[-len(self._patch) :], self._patch, starts))
+        sigma = NNUNET_SIGMA if count == len(passes) else DEALT_SIGMA
+        gaussian = compute_gaussian(self._patch, sigma, dtype=torch.float32, device=self._sums_device)
+        return self._run(data, windows, axes, passes, weight=gaussian, count=count)
 
-    def _run(self, data: Tensor, windows: list[Window], axes: list[Axis], *, weight: Tensor) -> list[Tensor]:
-        """Return each fold's mean logits over the windows and its mirrorings."""
+    def _passes_per_tile(self, passes: list[Pass], overlap: float) -> int:
+        return len(passes) if self._exhaustive else min(len(passes), max(1, round(PASSES_PER_VOXEL / overlap)))
+
+    def _run(
+        self,
+        data: Tensor,
+        windows: list[Window],
+        axes: list[Axis],
+        passes: list[Pass],
+        *,
+        weight: Tensor,
+        count: int,
+    ) -> Tensor:
+        """Return the weighted mean of the windows' logits. Each window takes the next `count` of the `passes`."""
         if self._tiling:
             self._tiling.set(axes, self._device)
+        views, turns = defaultdict(list), itertools.cycle(passes)
+        total, weights = data.new_zeros(self._heads, *data.shape[1:]), torch.zeros_like(data[:1])
+        for window in windows:
+            weights[window] += weight * count
+            for fold, mirrored in itertools.islice(turns, count):
+                views[fold].append((window, [axis + 1 for axis in mirrored]))
         self._view_voxels = data[windows[0]][0].numel()
         at_once = max(1, self._batch_voxels // self._view_voxels)
-        totals, weights = data.new_zeros(len(self._networks), self._heads, *data.shape[1:]), torch.zeros_like(data[:1])
         with (
             self._allocator(at_once * self._view_voxels),
             torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32),
         ):
-            for network, flips, total in zip(self._networks, self._flips, totals, strict=True):
-                views = [(window, [axis + 1 for axis in flip]) for window in windows for flip in flips]
-                for first in range(0, len(views), at_once):
-                    batch = views[first : first + at_once]
+            for fold, own in views.items():
+                for batch in (own[first : first + at_once] for first in range(0, len(own), at_once)):
                     images = torch.stack([data[window].flip(flip) for window, flip in batch])
                     images = images.to(self._device, self._dtype, memory_format=channels_last(images.ndim))
-                    for (window, flip), output in zip(batch, network(images), strict=True):
+                    for (window, flip), output in zip(batch, self._networks[fold](images), strict=True):
                         total[window].addcmul_(output.to(total).flip(flip), weight)
-        for window in windows:
-            weights[window] += weight
-        return [total.div_(weights * len(flips)) for total, flips in zip(totals, self._flips, strict=True)]
+        return total.div_(weights)
 
     def _allocator(self, voxels: int) -> AbstractContextManager[None]:
         kept = voxels * KEPT_VALUES_PER_VOXEL * self._dtype.itemsize

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nnunet_mmmsca.brats.editions import edition_to_write, values_by_tissue
 from nnunet_mmmsca.errors import MMSCAError
-from nnunet_mmmsca.inference.logits import deal_mirrorings
+from nnunet_mmmsca.inference.logits import all_passes
 from nnunet_mmmsca.inference.model import TrainedModel
 
 
@@ -21,7 +21,7 @@ class TileStep(nn.Module):
     def __init__(self, model: TrainedModel, values: list[int]) -> None:
         super().__init__()
         self.networks, self.scheme = nn.ModuleList(model.networks), model.scheme
-        self.flips = deal_mirrorings(model.mirror_axes, len(model.networks))
+        self.passes = all_passes(model.mirror_axes, len(model.networks))
         self.patch, self.values = tuple(model.configuration.patch_size), values
         self.gaussian = compute_gaussian(self.patch, dtype=torch.float32, device=torch.device("cpu")).clone()
 
@@ -32,11 +32,11 @@ class TileStep(nn.Module):
         for axis, size in enumerate(self.patch):
             tile = tile.index_select(axis + 1, start[axis] + torch.arange(size))
         logits = torch.zeros(())
-        for network, flips in zip(self.networks, self.flips, strict=True):
-            mirrorings = [[axis + 1 for axis in flip] for flip in flips]
+        for fold, network in enumerate(self.networks):
+            mirrorings = [[axis + 1 for axis in flip] for own, flip in self.passes if own == fold]
             outputs = network(torch.stack([tile.flip(axes) if axes else tile for axes in mirrorings]))
             for index, axes in enumerate(mirrorings):
-                logits = logits + (outputs[index].flip(axes) if axes else outputs[index]) / len(flips)
+                logits = logits + (outputs[index].flip(axes) if axes else outputs[index])
         logits = logits * self.gaussian
         for axis, size in enumerate(self.patch):  # Back to its place. Voxels outside the tile read an added zero.
             within = torch.arange(image.shape[axis + 1]) - start[axis]

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import nibabel
 import numpy as np
-import torch
 from torch import Tensor
 
 from nnunet_mmmsca.brats.editions import TISSUES, Edition, Regions, regions_of, values_by_tissue
@@ -21,18 +20,17 @@ from nnunet_mmmsca.postprocessing.thresholds import Thresholds, whole_tumour_pro
 
 @dataclass(frozen=True)
 class ModelLogits:
-    """One model's logits, for each of its folds."""
+    """One model's logits. As in nnU-Net, its folds are averaged as logits."""
 
     model: TrainedModel
     prepared: NetworkInput
-    folds: list[Tensor]
+    mean: Tensor
+    predict_fold: Callable[[int], Tensor]  # Runs one fold by itself.
 
     def probabilities(self) -> np.ndarray:
-        """Return the model's probabilities. As in nnU-Net, folds are averaged as logits."""
-        mean = functools.reduce(torch.add, self.folds) / len(self.folds)
-        if not mean.isfinite().all():
+        if not self.mean.isfinite().all():
             raise MMSCAError(f"The outputs of {self.model.folder.path} are not finite.")
-        return self.model.probabilities(mean, self.prepared)
+        return self.model.probabilities(self.mean, self.prepared)
 
 
 @dataclass(frozen=True)
@@ -87,11 +85,11 @@ class Segmentation:
 
     @cached_property
     def disagreement(self) -> nibabel.Nifti1Image:
-        """The percentage of all folds whose own label differs from the ensemble's before post-processing."""
+        """The percentage of all folds whose own label differs from the ensemble's. Each fold runs again for this."""
         differing = [
-            each.model.segment(each.model.probabilities(fold, each.prepared)) != self._ensembled
+            each.model.segment(each.model.probabilities(each.predict_fold(fold), each.prepared)) != self._ensembled
             for each in self.logits
-            for fold in each.folds
+            for fold in range(len(each.model.networks))
         ]
         share = np.sum(differing, axis=0, dtype=np.float32) / len(differing)
         return self.grid.image_of(self._uncropped(np.rint(100 * share).astype(np.uint8)))

@@ -68,8 +68,8 @@ class Segmenter:
         device: By default, `cuda` if there is one, and else `cpu`.
         mirror: Whether to average over mirrorings of the scan.
         tiles: Whether to use nnU-Net's own sliding window and precision.
-        one_pass: Whether a brain that is little larger than the patch may be taken whole.
-        exhaustive: Whether every fold gets every mirroring, in place of a share of them.
+        one_pass: Whether to take a brain whole if it is little larger than the patch. That can cost a Dice point.
+        exhaustive: Whether every tile gets every fold and mirroring, in place of a share of them.
         postprocess: Whether to apply the models' stored thresholds.
         allow_unprepared: Whether to accept a scan with its skull or with misaligned sequences.
 
@@ -89,7 +89,7 @@ class Segmenter:
         device: str | None = None,
         mirror: bool = True,
         tiles: bool = False,
-        one_pass: bool = True,
+        one_pass: bool = False,
         exhaustive: bool = False,
         postprocess: bool = True,
         allow_unprepared: bool = False,
@@ -109,11 +109,11 @@ class Segmenter:
         settings = METHOD_VERSION, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
         self.digest = digest((settings, exhaustive))
         self._tiles, self._allow_unprepared, self._lock = tiles, allow_unprepared, threading.Lock()
-        # What these two shortcuts cost in accuracy is known only for BraTS.
-        fast = partial(FastPredictor, one_pass=one_pass and self.is_brats, exhaustive=exhaustive or not self.is_brats)
+        # What dealing out the passes costs in accuracy is known only for BraTS.
+        fast = partial(FastPredictor, one_pass=one_pass, exhaustive=exhaustive or not self.is_brats)
         run = partial(StockPredictor) if tiles else fast
         try:
-            self._folds = [run(model, device=self.device, mirror=mirror) for model in self.models]
+            self._predictors = [run(model, device=self.device, mirror=mirror) for model in self.models]
         except RuntimeError as error:
             if not upstream.is_out_of_memory(error):
                 raise
@@ -211,14 +211,17 @@ class Segmenter:
         )
 
     def run(self, case: PreprocessedCase) -> Segmentation:
-        try:
-            with self._lock:
-                logits = [
-                    ModelLogits(model, prepared, folds(prepared.data))
-                    for model, folds, prepared in zip(self.models, self._folds, case.prepared, strict=True)
-                ]
-        except torch.OutOfMemoryError as error:
-            raise MMSCAError(f"The device ran out of memory on {case.grid.path}. Try -device cpu.") from error
+        def predict(index: int, fold: int | None = None) -> torch.Tensor:
+            try:
+                with self._lock:
+                    return self._predictors[index](case.prepared[index].data, fold)
+            except torch.OutOfMemoryError as error:
+                raise MMSCAError(f"The device ran out of memory on {case.grid.path}. Try -device cpu.") from error
+
+        logits = [
+            ModelLogits(model, case.prepared[index], predict(index), partial(predict, index))
+            for index, model in enumerate(self.models)
+        ]
         return Segmentation(case.grid, case.box, logits, case.thresholds, case.edition, case.absent, case.unprepared)
 
     def _read_case(self, path: Path) -> tuple[Scan, Case]:

@@ -114,7 +114,6 @@ def _score_subsets(run: Run, *, device: str) -> None:
         folds=run.fold.name,
         device=device,
         mirror=False,
-        one_pass=False,
         postprocess=False,
         allow_unprepared=True,
     )

@@ -62,7 +62,7 @@ def test_the_onnx_graph_and_its_example_give_our_mask(mmsca, model, case, tmp_pa
     monkeypatch.setattr(sys, "argv", ["", graph, str(tmp_path / "mask.nii.gz"), *scans])
     runpy.run_path(str(ROOT / "docs/examples/predict_onnx.py"))
     monkeypatch.setenv("MMSCA_BFLOAT16", "0")
-    ours, theirs = Segmenter(model, one_pass=False)(case, edition="2023"), nibabel.load(tmp_path / "mask.nii.gz")
+    ours, theirs = Segmenter(model, exhaustive=True)(case, edition="2023"), nibabel.load(tmp_path / "mask.nii.gz")
     assert np.allclose(ours.affine, theirs.affine) and ours.get_fdata().any()
     assert (ours.get_fdata() != theirs.get_fdata()).sum() <= 2
 

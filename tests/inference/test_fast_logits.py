@@ -39,12 +39,12 @@ def both(trainer, kind, device):
     )
     return (
         each(copy.deepcopy(model), device=device, mirror=True)
-        for each in (logits.StockPredictor, partial(logits.FastPredictor, exhaustive=True))
+        for each in (logits.StockPredictor, partial(logits.FastPredictor, one_pass=True, exhaustive=True))
     )
 
 
 def error(ours, theirs):
-    ours, theirs = torch.stack(ours).float(), torch.stack(theirs).float()
+    ours, theirs = ours.float(), theirs.float()
     return (ours - theirs).norm() / theirs.norm()
 
 
@@ -57,7 +57,7 @@ def test_tiles_and_a_single_tile_equal_nnunets(monkeypatch, device, trainer, kin
     assert fast.in_one_pass(shape) == (one_pass and kind != "2d")
     middle = (..., slice(3, -3), slice(3, -3), slice(3, -3)) if not one_pass else ...
     # In the corners of a tile, nnU-Net's float16 weights underflow.
-    assert error(*([each[middle] for each in run(data)] for run in (fast, stock))) < (0.1 if one_pass else 0.02)
+    assert error(*(run(data)[middle] for run in (fast, stock))) < (0.1 if one_pass else 0.02)
 
 
 @every_network
@@ -66,7 +66,7 @@ def test_one_pass_takes_sizes_that_the_strides_do_not_divide(device, trainer, ki
     stock, fast = both(trainer, kind, device)
     data = torch.randn(2, PLANS[kind][1][0] + 1, 27, 21)
     assert fast.in_one_pass(data.shape[1:])
-    ours, theirs = (torch.stack(run(data)).float() for run in (fast, stock))
+    ours, theirs = (run(data).float() for run in (fast, stock))
     assert ours.shape == theirs.shape and torch.corrcoef(torch.stack([ours.flatten(), theirs.flatten()]))[0, 1] > 0.5
 
 
@@ -87,7 +87,20 @@ def test_far_from_the_others_a_tile_is_normalised_by_its_own_voxels(patch, axis)
 
 
 @given(st.sets(st.integers(0, 2)), st.integers(1, 12))
-def test_every_fold_and_every_mirroring_is_used_and_no_pass_is_spare(axes, folds):
-    dealt = logits.deal_mirrorings(sorted(axes), folds)
-    used = [flip for flips in dealt for flip in flips]
-    assert all(dealt) and len(set(used)) == 2 ** len(axes) and len(used) == max(folds, 2 ** len(axes))
+def test_the_passes_are_every_fold_with_every_mirroring_and_the_first_few_are_all_different(axes, folds):
+    passes = logits.all_passes(sorted(axes), folds)
+    assert len(set(passes)) == len(passes) == folds * 2 ** len(axes)
+    assert len({fold for fold, _ in passes[:folds]}) == folds
+    assert len({flip for _, flip in passes[: 2 ** len(axes)]}) == 2 ** len(axes)
+
+
+@pytest.mark.parametrize(("shape", "passes"), [((32, 32, 32), 8), ((35, 43, 34), 16)], ids=["one tile", "as BraTS"])
+def test_overlapping_tiles_share_out_the_folds_and_mirrorings(shape, passes):
+    networks, seen = [torch.nn.Identity() for _ in range(5)], []
+    for fold, network in enumerate(networks):
+        network.register_forward_pre_hook(lambda _, images, fold=fold: seen.extend([fold] * len(images[0])))
+    configuration = ConfigurationManager({"architecture": architecture(), "patch_size": [32] * 3})
+    labels, data = SimpleNamespace(num_segmentation_heads=2), torch.randn(2, *shape)
+    model = SimpleNamespace(configuration=configuration, labels=labels, mirror_axes=(0, 1, 2), networks=networks)
+    assert error(logits.FastPredictor(model, device=torch.device("cpu"), mirror=True)(data), data) < 0.01
+    assert len(seen) == passes and set(seen) == set(range(5))

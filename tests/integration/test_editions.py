@@ -5,6 +5,9 @@ import pandas as pd
 import pytest
 
 from nnunet_mmmsca.brats.phantoms import write_phantom
+from nnunet_mmmsca.brats.scans import read_scan
+from nnunet_mmmsca.brats.sources import read_source
+from nnunet_mmmsca.inference.segmenter import Segmenter
 
 from helpers import REAL_DATA, voxels
 from tasks import TASKS, write_task
@@ -21,15 +24,22 @@ def study_predict_and_evaluate(mmsca, name, cases, root):
     ((case, mask),), scores = masks.items(), pd.read_csv(root / "scores.csv")
     predicted = voxels(root / f"masks/{case}.nii.gz")
     assert " ".join(scores["region"]) == TASKS[name].regions and set(np.unique(predicted)) <= set(np.unique(mask))
-    inside = [(each > 0) & (each != (4 if "RC" in TASKS[name].regions else 0)) for each in (predicted, mask)]
-    assert 0.2 < scores["dice"][0] == pytest.approx(2 * np.logical_and(*inside).sum() / np.sum(inside), abs=0.01)
+    task, scans = TASKS[name], read_source(new)
+    segmenter = Segmenter(model, mirror=False)
+    (found,) = segmenter.find([scans]).cases
+    tissues = segmenter.run(segmenter.prepare(read_scan(found), segmenter.edition_for(found))).tissues
+    values = (
+        [0, 1] if task.regions == "GTV" else [0, task.values[1], task.values[0], task.values[2], task.extra, task.extra]
+    )
+    assert tissues.any() and np.array_equal(np.array(values)[tissues], predicted)
+    return scores["dice"][0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["2024-PED", "2024-MEN-RT"])
 def test_phantoms(mmsca, tmp_path, name):
     cases = [write_phantom(tmp_path / "phantoms", f"BraTS2021_{seed}", seed=seed) for seed in range(6)]
-    study_predict_and_evaluate(mmsca, name, cases, tmp_path)
+    assert study_predict_and_evaluate(mmsca, name, cases, tmp_path) > 0.2
 
 
 @pytest.mark.editions

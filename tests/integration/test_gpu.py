@@ -85,13 +85,13 @@ def test_a_full_size_ensemble_predicts_in_the_memory_that_there_is(simulator, mo
         networks = [build(None, configuration, 4, 3, False).eval().to("meta") for _ in range(5)]
     labels = SimpleNamespace(num_segmentation_heads=3)
     model = SimpleNamespace(configuration=configuration, labels=labels, mirror_axes=(0, 1, 2), networks=networks)
-    monkeypatch.setattr(logits, "compute_gaussian", lambda patch, **options: torch.ones(patch, **options))
+    monkeypatch.setattr(logits, "compute_gaussian", lambda patch, _, **options: torch.ones(patch, **options))
     simulator.S.backing, before = "meta", simulator.S.live
     simulator.S.limit = before + int(claimed * GIB)
     predictor = logits.FastPredictor(model, device=torch.device("cuda"), mirror=True)
     simulator.S.limit = before + int(free * GIB)
     simulator.reset()
-    assert [each.shape for each in predictor(torch.zeros(4, 140, 172, 137))] == [(3, 140, 172, 137)] * 5
+    assert predictor(torch.zeros(4, 140, 172, 137)).shape == (3, 140, 172, 137)
     print(f"{name}: {(simulator.S.peak - before) / GIB:.1f} GiB")
     assert simulator.S.biggest < 2**31
 

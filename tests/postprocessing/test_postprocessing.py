@@ -124,9 +124,9 @@ def test_a_stored_model_is_held_to_the_limits_of_the_tumour_at_hand(model, case)
 def test_prediction_judges_a_component_by_the_probability_of_the_whole_tumour(model, case):
     result = Segmenter(model, mirror=False).segment(case)
     (own,) = result.logits
-    logits = torch.full_like(own.folds[0], -9)
+    logits = torch.full_like(own.mean, -9)
     logits[0, 8:16, 8:16, 8:16], logits[0, 2:4, 2:4, 2:4], logits[0, 2:4, 18:20, 2:4] = 9, 9, 0.5
-    result = replace(result, logits=[replace(own, folds=[logits])])
+    result = replace(result, logits=[replace(own, mean=logits)])
     sizes = [np.count_nonzero(replace(result, thresholds=Thresholds(probability=p)).tissues) for p in (0, 0.8)]
     assert sizes == [8**3 + 2 * 2**3, 8**3 + 2**3]
 
