@@ -52,7 +52,7 @@ def _ensemble_table(model: Path, test: Path, folds: Sequence[int] | None, device
     load = partial(Segmenter, model, folds=folds, device=device, postprocess=False)
     with environment_variables({"MMSCA_BFLOAT16": "0"}):
         segmenters = {"Exhaustive": load(exhaustive=True)}
-    segmenters["Default"], scores = load(), {}
+    segmenters, scores = segmenters | {"Default": load(), "--passes 2": load(passes=2)}, {}
     with (
         tempfile.TemporaryDirectory(prefix="mmsca-bench-") as scratch,
         open_sources([test], output=Path(scratch)) as opened,

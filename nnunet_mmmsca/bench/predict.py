@@ -98,22 +98,22 @@ def _extrapolated(scratch: Workspace, model: TrainedModel, device: str) -> str:
     """Tabulate one fold and all. nnU-Net's time for each further fold is that of one fold's passes."""
     folds, passes = list(map(str, model.folds)), 2 ** len(model.mirror_axes)
 
-    def cost(name: str, count: int, *, mirror: bool = True) -> _Cost:
+    def cost(name: str, count: int, *flags: str, mirror: bool = True) -> _Cost:
         command = _commands(scratch, model.folder.path, folds[:count], device, mirror=mirror)[name]
-        return _time(f"{name} {count} {mirror}", command, scratch, 1)
+        return _time(f"{name} {count} {mirror}{len(flags)}", [*command, *flags], scratch, 1)
 
     mirrored, plain = cost(BASELINE, 1).seconds, cost(BASELINE, 1, mirror=False).seconds
     per_fold, rows = (mirrored - plain) * passes / max(1, passes - 1), []
-    for count in sorted({1, len(folds)}):
-        theirs, ours = mirrored + (count - 1) * per_fold, cost(OURS, count)
+    for count, flags in itertools.product(sorted({1, len(folds)}), ((), ("--passes", "2"))):
+        theirs, ours = mirrored + (count - 1) * per_fold, cost(OURS, count, *flags)
         figures = (
             f"{theirs:,.1f}",
             f"{ours.seconds:,.1f}",
             f"{theirs / ours.seconds:.1f}×",
             f"{ours.peak_bytes / 2**30:.1f}",
         )
-        rows.append([f"{count}, extrapolated" if count > 1 else "1", *figures])
-    table = markdown_table(["Folds", f"{BASELINE} (s)", f"{OURS} (s)", "Ratio", "Our peak memory (GiB)"], rows)
+        rows.append([f"{count}, extrapolated" if count > 1 else "1", " ".join(flags), *figures])
+    table = markdown_table(["Folds", "Flags", f"{BASELINE} (s)", f"{OURS} (s)", "Ratio", "Our peak memory (GiB)"], rows)
     return f"{table}\n\nWithout mirroring, {BASELINE} took {plain:.1f} s for one fold."
 
 

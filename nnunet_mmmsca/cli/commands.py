@@ -92,7 +92,17 @@ def predict(arguments: Namespace) -> None:
         from nnunet_mmmsca import Segmenter
         from nnunet_mmmsca.inference.predict import predict
 
-    settings = ("folds", "checkpoint", "device", "mirror", "tiles", "exhaustive", "postprocess", "allow_unprepared")
+    settings = (
+        "folds",
+        "checkpoint",
+        "device",
+        "mirror",
+        "tiles",
+        "exhaustive",
+        "passes",
+        "postprocess",
+        "allow_unprepared",
+    )
     segmenter = Segmenter(arguments.models, **{name: getattr(arguments, name) for name in settings})
     sources = sequences or arguments.sources
     predict(

@@ -251,6 +251,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("-chk", dest="checkpoint", default=FINAL_CHECKPOINT, metavar="NAME", help="default: %(default)s")
     add("--edition", metavar="NAME", help="whose labels to write, such as 2021 (default: the input's, or else 2023)")
     add("--exhaustive", action="store_true", help="every fold and mirroring for every tile, as in nnU-Net")
+    add("--passes", type=int, metavar="N", help="for each tile (default: 8); 2 is 4 times as fast, and less accurate")
     add("--submission", type=Path, metavar="FILE.zip", help="also zip the masks for the challenge's validator")
     add("--tiles", action="store_true", help="nnU-Net's own sliding window and precision: slower, and exhaustive")
     add("--no-postprocessing", dest="postprocess", action="store_false", help="ignore the models' thresholds")

@@ -27,8 +27,8 @@ from nnunet_mmmsca.utils.memory import GIB, keeping_freed_memory
 log = logging.getLogger(__name__)
 
 TILE_STEP = 0.5  # nnU-Net's.
-PASSES_PER_VOXEL = 8
-NNUNET_SIGMA, DEALT_SIGMA = 1 / 8, 1 / 4  # Of the Gaussian, as a share of the patch. A wider one mixes more tiles.
+DEFAULT_PASSES = 8  # For each tile.
+NNUNET_SIGMA, WIDE_SIGMA = 1 / 8, 1 / 4  # As shares of the patch. With few passes, the wide one averages more tiles.
 MAX_PATCHES_IN_ONE_PASS = 3  # By volume. This also bounds the memory, to less than training needed.
 CPU_BATCH_VOXELS = 2**18
 MAX_BATCH_VOXELS = 2**23  # So that no feature map of up to 255 channels passes the 2³¹ elements that cuDNN takes.
@@ -46,16 +46,6 @@ def all_passes(mirror_axes: Sequence[int], folds: int) -> list[Pass]:
     flips = [tuple(itertools.compress(mirror_axes, choice)) for choice in choices]
     cycle = math.lcm(folds, len(flips))
     return [((n + n // cycle) % folds, flips[n % len(flips)]) for n in range(folds * len(flips))]
-
-
-def tiles_per_voxel(shape: Sequence[int], patch: Sequence[int], starts: Sequence[Sequence[int]]) -> float:
-    """Return how many tiles a voxel effectively averages, under `DEALT_SIGMA` (Kish's sample size)."""
-    counts = []
-    for size, edge, offsets in zip(shape, patch, starts, strict=True):
-        within = np.arange(size) - np.array(offsets)[:, None]
-        weights = np.exp(-0.5 * ((within - edge // 2) / (edge * DEALT_SIGMA)) ** 2) * ((within >= 0) & (within < edge))
-        counts.append(np.mean(weights.sum(axis=0) ** 2 / (weights**2).sum(axis=0)))
-    return float(np.prod(counts))
 
 
 class StockPredictor:
@@ -86,8 +76,8 @@ class StockPredictor:
 class FastPredictor:
     """nnU-Net's sliding window on batched channels-last tiles.
 
-    Folds, mirrorings and overlapping tiles all average away the same noise. So unless it is `exhaustive`, the folds
-    and mirrorings are dealt out among the tiles, and a voxel averages about `PASSES_PER_VOXEL` passes in all.
+    Folds, mirrorings and overlapping tiles all average away the same noise. So each tile gets only some `passes`, each
+    with another fold and mirroring. None gives it all of them, as in nnU-Net.
     """
 
     def __init__(
@@ -97,9 +87,9 @@ class FastPredictor:
         device: torch.device,
         mirror: bool,
         one_pass: bool = False,
-        exhaustive: bool = False,
+        passes: int | None = DEFAULT_PASSES,
     ) -> None:
-        self._one_pass, self._exhaustive, self._sums_device = one_pass, exhaustive, device
+        self._one_pass, self._per_tile, self._sums_device = one_pass, passes, device
         configuration, axes = model.configuration, model.mirror_axes if mirror else ()
         self._device, self._patch = device, tuple(configuration.patch_size)
         self._view_voxels = math.prod(self._patch)  # Of the last tile or whole scan.
@@ -121,6 +111,9 @@ class FastPredictor:
         for layer in network.modules():
             if isinstance(layer, upstream.ConvNd):
                 layer.to(self._dtype, memory_format=channels_last(layer.weight.ndim))  # type: ignore[call-overload]
+
+    def _count(self, passes: list[Pass]) -> int:
+        return min(len(passes), self._per_tile or len(passes))
 
     def in_one_pass(self, shape: Sequence[int]) -> bool:
         if not self._one_pass or self._tiling is None or len(shape) != len(self._patch):
@@ -162,9 +155,7 @@ class FastPredictor:
             Axis.of(size, [where.start + start for start in offsets], edge)
             for size, where, offsets, edge in zip(data.shape[1:], inside[1:], starts, self._patch, strict=True)
         ]
-        logits = self._run(
-            data, [(slice(None),)], axes, passes, weight=data.new_ones(()), count=self._passes_per_tile(passes, 1)
-        )
+        logits = self._run(data, [(slice(None),)], axes, passes, weight=data.new_ones(()), count=self._count(passes))
         return logits[(slice(None), *inside[1:])]
 
     def _tiled(self, data: Tensor, starts: list[list[int]], passes: list[Pass]) -> Tensor:
@@ -175,13 +166,10 @@ class FastPredictor:
         ]
         windows = list(itertools.product([slice(None)], *slices, *spans))
         axes = [Axis.of(edge, [0], edge) for edge in self._patch]
-        count = self._passes_per_tile(passes, tiles_per_voxel(data.shape[-len(self._patch) :], self._patch, starts))
-        sigma = NNUNET_SIGMA if count == len(passes) else DEALT_SIGMA
+        count = self._count(passes)
+        sigma = WIDE_SIGMA if count < min(len(passes), DEFAULT_PASSES) else NNUNET_SIGMA
         gaussian = compute_gaussian(self._patch, sigma, dtype=torch.float32, device=self._sums_device)
         return self._run(data, windows, axes, passes, weight=gaussian, count=count)
-
-    def _passes_per_tile(self, passes: list[Pass], overlap: float) -> int:
-        return len(passes) if self._exhaustive else min(len(passes), max(1, round(PASSES_PER_VOXEL / overlap)))
 
     def _run(
         self,

@@ -27,7 +27,7 @@ from nnunet_mmmsca.brats.scans import check_scan, read_scan
 from nnunet_mmmsca.brats.sources import Source, read_source
 from nnunet_mmmsca.brats.volumes import Scan, Volume, bounding_box
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
-from nnunet_mmmsca.inference.logits import FastPredictor, StockPredictor
+from nnunet_mmmsca.inference.logits import DEFAULT_PASSES, FastPredictor, StockPredictor
 from nnunet_mmmsca.inference.model import NetworkInput, TrainedModel
 from nnunet_mmmsca.inference.segmentation import ModelLogits, Segmentation
 from nnunet_mmmsca.nnunet.folders import FINAL_CHECKPOINT, FoldName
@@ -70,6 +70,7 @@ class Segmenter:
         tiles: Whether to use nnU-Net's own sliding window and precision.
         one_pass: Whether to take a brain whole if it is little larger than the patch. That can cost a Dice point.
         exhaustive: Whether every tile gets every fold and mirroring, in place of a share of them.
+        passes: The size of that share. The default is 8 for BraTS, and else all. Fewer cost some accuracy.
         postprocess: Whether to apply the models' stored thresholds.
         allow_unprepared: Whether to accept a scan with its skull or with misaligned sequences.
 
@@ -91,6 +92,7 @@ class Segmenter:
         tiles: bool = False,
         one_pass: bool = False,
         exhaustive: bool = False,
+        passes: int | None = None,
         postprocess: bool = True,
         allow_unprepared: bool = False,
     ) -> None:
@@ -106,12 +108,14 @@ class Segmenter:
             raise MMSCAError("Models whose labels are not BraTS's can be ensembled only if they have the same labels.")
         self.allow_missing = all(model.is_robust for model in self.models)
         self.thresholds = Thresholds.minimum([m.thresholds for m in self.models if m.thresholds and postprocess])
+        if passes is not None and (passes < 1 or exhaustive or tiles):
+            raise MMSCAError("--passes is at least 1, and goes with neither --exhaustive nor --tiles.")
+        if passes is None and self.is_brats and not exhaustive:  # Only for BraTS is it known to cost no accuracy.
+            passes = DEFAULT_PASSES
         settings = METHOD_VERSION, [model.digest for model in self.models], mirror, tiles, one_pass, self.thresholds
-        self.digest = digest((settings, exhaustive))
+        self.digest = digest((settings, passes))
         self._tiles, self._allow_unprepared, self._lock = tiles, allow_unprepared, threading.Lock()
-        # What dealing out the passes costs in accuracy is known only for BraTS.
-        fast = partial(FastPredictor, one_pass=one_pass, exhaustive=exhaustive or not self.is_brats)
-        run = partial(StockPredictor) if tiles else fast
+        run = partial(StockPredictor) if tiles else partial(FastPredictor, one_pass=one_pass, passes=passes)
         try:
             self._predictors = [run(model, device=self.device, mirror=mirror) for model in self.models]
         except RuntimeError as error:

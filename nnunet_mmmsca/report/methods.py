@@ -90,7 +90,10 @@ def _training(model: CrossValidation, *, seeds: int) -> Iterator[Sentence]:
         parts.append(f"in batches of {batch}")
     yield Sentence(" ".join(parts), ("aslam2025mmmsca",) if network in ("MMSCAUNet", "PaperUNet") else ())
     schedules = " or ".join(
-        sorted(f"{s.num_epochs} epochs of {s.num_iterations_per_epoch} steps" for s in model.schedules)
+        sorted(
+            f"{s.num_epochs} epoch{'s' if s.num_epochs > 1 else ''} of {s.num_iterations_per_epoch} steps"
+            for s in model.schedules
+        )
     )
     parts = ["It was trained", f"{seeds} times for each fold" if seeds > 1 else "once for each fold"]
     parts += [f"for {schedules}"] if schedules else []

@@ -20,7 +20,7 @@ from nnunet_mmmsca import Segmenter
 from nnunet_mmmsca.brats.phantoms import write_phantom
 from nnunet_mmmsca.scoring.lesions import measure_lesions
 
-from downloads import SUFFIXES
+from downloads import SUFFIXES, as_nnunet
 from helpers import DATASET, ROOT, edit, run, voxels
 
 CASE = "BraTS2021_00100"
@@ -106,3 +106,17 @@ def test_the_largest_lesions_diameter_is_that_of_its_farthest_voxels(seed, depth
     ]
     found, volume, diameter = measure_lesions(mask, spacing)
     assert (found, volume) == (count, pytest.approx(sizes.max() * 0.0015)) and np.isclose(diameter, diameters).any()
+
+
+def test_a_model_of_other_labels_takes_nnunets_names_and_keeps_its_own_values(predict, mmsca, model, case, tmp_path):
+    expected = np.array([0, 9, 5, 0, 7])[voxels(predict(case, to="brats") / f"{CASE}.nii.gz")]
+    own = {
+        "labels": {"background": 0, "organ": [5, 7, 9], "inner": [7, 9], "centre": 7},
+        "regions_class_order": [5, 9, 7],
+    }
+    edit(model / "dataset.json", lambda d: d.update(own, channel_names=dict(zip("0123", "abcd", strict=True))))
+    out = predict(as_nnunet(case, tmp_path / "scans", name="P1"), "--overlay", "--save_probabilities")
+    assert set(np.unique(expected)) == {0, 5, 7, 9} and np.array_equal(voxels(out / "P1.nii.gz"), expected)
+    assert pd.read_csv(out / "volumes.csv")["centre_ml"][0] == pytest.approx((expected == 7).sum() * 0.216)
+    assert "centre" in mmsca("evaluate", out, out, "-o", tmp_path / "scores.csv")
+    assert "Leave --edition out" in predict(tmp_path / "scans", "--edition", 2021, fails=True)

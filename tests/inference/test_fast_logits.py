@@ -39,7 +39,7 @@ def both(trainer, kind, device):
     )
     return (
         each(copy.deepcopy(model), device=device, mirror=True)
-        for each in (logits.StockPredictor, partial(logits.FastPredictor, one_pass=True, exhaustive=True))
+        for each in (logits.StockPredictor, partial(logits.FastPredictor, one_pass=True, passes=None))
     )
 
 
@@ -94,13 +94,15 @@ def test_the_passes_are_every_fold_with_every_mirroring_and_the_first_few_are_al
     assert len({flip for _, flip in passes[: 2 ** len(axes)]}) == 2 ** len(axes)
 
 
-@pytest.mark.parametrize(("shape", "passes"), [((32, 32, 32), 8), ((35, 43, 34), 16)], ids=["one tile", "as BraTS"])
-def test_overlapping_tiles_share_out_the_folds_and_mirrorings(shape, passes):
+@pytest.mark.parametrize(("shape", "per_tile", "passes"), [((32, 32, 32), 8, 8), ((35, 43, 34), 2, 16)])
+def test_overlapping_tiles_share_out_the_folds_and_mirrorings(shape, per_tile, passes):
     networks, seen = [torch.nn.Identity() for _ in range(5)], []
     for fold, network in enumerate(networks):
         network.register_forward_pre_hook(lambda _, images, fold=fold: seen.extend([fold] * len(images[0])))
     configuration = ConfigurationManager({"architecture": architecture(), "patch_size": [32] * 3})
     labels, data = SimpleNamespace(num_segmentation_heads=2), torch.randn(2, *shape)
     model = SimpleNamespace(configuration=configuration, labels=labels, mirror_axes=(0, 1, 2), networks=networks)
-    assert error(logits.FastPredictor(model, device=torch.device("cpu"), mirror=True)(data), data) < 0.01
+    assert (
+        error(logits.FastPredictor(model, device=torch.device("cpu"), mirror=True, passes=per_tile)(data), data) < 0.01
+    )
     assert len(seen) == passes and set(seen) == set(range(5))

@@ -79,7 +79,7 @@ def test_a_model_gives_its_masks_again_and_those_are_still_scored(mmsca, release
     run("mmsca", *arguments, masks := tmp_path / "masks", PYTHONPATH=str(released / "source"))
     then = voxels(masks / f"{CASE}.nii.gz")
     assert "Cases: 1." in mmsca("evaluate", released / "new", masks, "-o", tmp_path / "scores.csv")
-    mmsca(*arguments, masks, "--exhaustive")
+    mmsca(*arguments, masks)
     assert then.any() and np.array_equal(voxels(masks / f"{CASE}.nii.gz"), then)
 
 

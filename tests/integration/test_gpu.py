@@ -88,7 +88,7 @@ def test_a_full_size_ensemble_predicts_in_the_memory_that_there_is(simulator, mo
     monkeypatch.setattr(logits, "compute_gaussian", lambda patch, _, **options: torch.ones(patch, **options))
     simulator.S.backing, before = "meta", simulator.S.live
     simulator.S.limit = before + int(claimed * GIB)
-    predictor = logits.FastPredictor(model, device=torch.device("cuda"), mirror=True)
+    predictor = logits.FastPredictor(model, device=torch.device("cuda"), mirror=True, passes=1)
     simulator.S.limit = before + int(free * GIB)
     simulator.reset()
     assert predictor(torch.zeros(4, 140, 172, 137)).shape == (3, 140, 172, 137)
