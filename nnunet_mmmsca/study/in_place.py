@@ -38,7 +38,8 @@ def raw_labels(workspace: Workspace) -> dict[str, str]:
     """Return the path of each training case's mask in `nnUNet_raw`."""
     if not workspace.raw.is_dir():
         raise MMSCAError(f"The study needs {workspace.raw}, to make what {workspace.preprocessed} lacks.")
-    cases = get_filenames_of_train_images_and_targets(str(workspace.raw))
+    with workspace.output_to_log():
+        cases = get_filenames_of_train_images_and_targets(str(workspace.raw))
     return {case: files["label"] for case, files in cases.items()}
 
 
