@@ -75,8 +75,12 @@ class PaperUNet(MMSCAUNet):
             curve.copy_((torch.searchsorted(voxels.sort().values, knots) / max(1, len(voxels)) - 0.5) * math.sqrt(12))
 
     def outputs(self, logits: Tensor) -> Tensor:
-        """Convert class logits to nnU-Net's outputs. A region's is the logit of its classes' summed probability."""
-        logits, shape = logits.float(), (-1, *[1] * (logits.ndim - 2))
+        """Convert class logits to nnU-Net's outputs. A region's is the logit of its classes' summed probability.
+
+        A weighted cross-entropy learns each class's probability times its weight, so the weights are divided out.
+        """
+        shape = (-1, *[1] * (logits.ndim - 2))
+        logits = logits.float() - self.fitted("class_weights").log().view(shape)
         inside, outside = (
             torch.stack([(logits + members.view(shape)).logsumexp(dim=1) for members in membership], dim=1)
             for membership in self.fitted("sides").log()

@@ -1,0 +1,246 @@
+"""The designs that `run.py` trains. Those that the package does not have are defined here."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+import torch
+from dynamic_network_architectures.building_blocks.simple_conv_blocks import ConvDropoutNormReLU
+from torch import nn
+
+from nnunet_mmmsca.brats.editions import CHANNELS, SUBSETS
+from nnunet_mmmsca.network.gaf import GAF
+from nnunet_mmmsca.nnunet.config import RunConfig
+from nnunet_mmmsca.training import trainers
+from nnunet_mmmsca.training.engine.optimizers import warmup_poly_lr
+from nnunet_mmmsca.training.pretraining import Pretrainer
+from nnunet_mmmsca.training.trainers import MMSCATrainer, zero_other_sequences
+
+PRESENT = {name: np.isin(CHANNELS, kept) for name, kept in SUBSETS.items()}
+ALL_FOUR = " ".join(CHANNELS)
+LABELLED_PATIENTS = 5  # A tenth of a fold's training patients.
+
+
+class TunedSGD(MMSCATrainer):
+    """SGD with momentum 0.9 and Muon's warm-up."""
+
+    def train_step(self, batch):
+        steps = self.num_epochs * self.num_iterations_per_epoch
+        rate = warmup_poly_lr(self.initial_lr, step=self._steps, steps=steps)
+        self.optimizer.param_groups[0].update(lr=rate, momentum=0.9)
+        return super().train_step(batch)
+
+
+class GateTowardsDecoder(MMSCATrainer):
+    bias = 2.0
+
+    @classmethod
+    def build_network(cls, spec):
+        network = super().build_network(spec)
+        for gate in (module for module in network.modules() if isinstance(module, GAF)):
+            nn.init.constant_(gate.from_decoder.bias, cls.bias)
+        return network
+
+
+class GateTowardsEncoder(GateTowardsDecoder):
+    bias = -2.0
+
+
+class BottleneckMSCA(MMSCATrainer):
+    @classmethod
+    def build_network(cls, spec):
+        network = super().build_network(spec)
+        for level in range(len(network.encoder.contexts) - 1):
+            network.encoder.contexts[level] = nn.Identity()
+        return network
+
+
+class Dropping(MMSCATrainer):
+    """Keeps all four sequences in `complete_share` of the patches, and else draws a subset by its `weights`."""
+
+    stand_ins = True
+    complete_share = 0.25
+    weights: ClassVar = {name: 1 for name in SUBSETS if name != ALL_FOUR}
+
+    def train_step(self, batch):
+        chances = np.array(list(self.weights.values())) * (1 - self.complete_share) / sum(self.weights.values())
+        drawn = np.random.choice([*self.weights, ALL_FOUR], len(batch["data"]), p=[*chances, self.complete_share])
+        return super().train_step(batch | {"data": zero_other_sequences(batch["data"], [PRESENT[n] for n in drawn])})
+
+
+class DroppingEvenly(Dropping):
+    complete_share = 1 / len(SUBSETS)
+
+
+class DroppingHard(Dropping):
+    """Favours the subsets that do worst, which are those without T1ce and those without FLAIR."""
+
+    weights: ClassVar = {
+        name: 1 + ("T1ce" not in SUBSETS[name]) + ("Flair" not in SUBSETS[name]) for name in Dropping.weights
+    }
+
+
+def specialist(subset):
+    return type("Specialist", (Dropping,), {"stand_ins": False, "complete_share": 0, "weights": {subset: 1}})
+
+
+class ConditionedNorm(nn.Module):
+    """A norm with a further scale and shift for each subset. The network sets `subset`, one-hot, before it runs."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.changes = norm, nn.Parameter(torch.zeros(2 ** len(CHANNELS) * 2 * norm.num_features))
+
+    def forward(self, features):
+        changes = self.subset @ self.changes.view(2 ** len(CHANNELS), -1)
+        scale, shift = changes[..., None, None, None].to(features.dtype).chunk(2, dim=1)
+        return torch.addcmul(shift, self.norm(features), 1 + scale)
+
+
+class ConditionedNorms(Dropping):
+    @classmethod
+    def build_network(cls, spec):
+        network = super().build_network(spec)
+        blocks = [module for module in network.modules() if isinstance(module, ConvDropoutNormReLU)]
+        for block in blocks:
+            block.all_modules[1] = ConditionedNorm(block.norm)
+
+        def set_subset(_, inputs):
+            numbers = torch.arange(2 ** len(CHANNELS), device=inputs[0].device)
+            number = (inputs[0].flatten(2).any(dim=2) * 2 ** numbers[: len(CHANNELS)]).sum(dim=1, keepdim=True)
+            subset = (number == numbers).float()
+            for block in blocks:
+                block.all_modules[1].subset = subset
+
+        network.register_forward_pre_hook(set_subset)
+        return network
+
+
+class MeanOfStems(nn.Module):
+    """Gives each sequence two layers of the full width, and averages the outputs of those that are present."""
+
+    def __init__(self, style, width):
+        super().__init__()
+
+        def block(inputs):
+            return ConvDropoutNormReLU(input_channels=inputs, output_channels=width, kernel_size=3, stride=1, **style)
+
+        self.stems = nn.ModuleList(nn.Sequential(block(1), block(width)) for _ in CHANNELS)
+
+    def forward(self, image):
+        present = image.any(dim=(2, 3, 4), keepdim=True).float()
+        shares = (present / present.sum(dim=1, keepdim=True).clamp_min(1)).split(1, dim=1)
+        outputs = [stem(channel) for stem, channel in zip(self.stems, image.split(1, dim=1), strict=True)]
+        return sum(output * share.to(output.dtype) for output, share in zip(outputs, shares, strict=True))
+
+
+class MaskedMean(Dropping):
+    @classmethod
+    def build_network(cls, spec):
+        network = super().build_network(spec)
+        network.encoder.stems = MeanOfStems(vars(spec.plan.style), network.encoder.stems.width)
+        return network
+
+
+class FewLabels(MMSCATrainer):
+    """Trains on a few patients, drawn anew for each fold and seed, and on the others if they have `pseudo_labels`."""
+
+    pseudo_labels: ClassVar = {}
+
+    def labelled_and_unlabelled(self):
+        cases = np.random.RandomState([self.config.seed, self.fold]).permutation(sorted(super().do_split()[0])).tolist()
+        return cases[:LABELLED_PATIENTS], cases[LABELLED_PATIENTS:]
+
+    def do_split(self):
+        return [*self.labelled_and_unlabelled()[0], *self.pseudo_labels], super().do_split()[1]
+
+    def _case_store(self):
+        store = super()._case_store()
+        load, pseudo_labels = store._dataset.load_case, self.pseudo_labels
+
+        def load_case(case):
+            image, labels, previous, properties = load(case)
+            if case in pseudo_labels:
+                labels = np.where(labels[:] < 0, labels[:], pseudo_labels[case])
+                regions = (labels >= least for least in (1, 2, 3))
+                properties["class_locations"] = dict(enumerate(map(np.argwhere, regions), start=1))
+            return image, labels, previous, properties
+
+        store._dataset.load_case = load_case
+        return store
+
+
+class Pasting(FewLabels):
+    """Pastes the tumour of the batch's other patch into half of the patches."""
+
+    def train_step(self, batch):
+        data, targets = batch["data"], batch["target"]
+        chosen = torch.rand(len(data), 1, 1, 1, 1, device=data.device) < 0.5
+        masks = [target.roll(1, 0)[:, :1] & chosen for target in targets]
+        pasted = [torch.where(mask, each.roll(1, 0), each) for mask, each in zip(masks, targets, strict=True)]
+        return super().train_step({"data": torch.where(masks[0], data.roll(1, 0), data), "target": pasted})
+
+
+class MuonPretrainer(Pretrainer):
+    @classmethod
+    def config_from_plans(cls, configuration):
+        return RunConfig(optimizer="muon", seed=configuration["seed"])
+
+
+@dataclass(frozen=True)
+class Design:
+    trainer: type
+    steps: int
+    settings: dict = field(default_factory=dict)
+    subsets: tuple = ()  # Of the sequences, to score without mirroring.
+    start: "Design | None" = None  # The pre-training whose weights it starts from.
+    teacher: "Design | None" = None  # The model that labels the unlabelled scans.
+    largest_only: bool = False  # Whether a pseudo-label keeps only its largest connected component.
+
+
+MUON = {"optimizer": "muon"}
+WIDE = MUON | {"patch_size": [40] * 3}
+DESIGNS = {
+    "none": Design(trainers.FastUNetTrainer, 450, MUON),
+    "stems": Design(trainers.MMSCATrainer_noMSCA_noGAF, 450, MUON),
+    "stems_GAF": Design(trainers.MMSCATrainer_noMSCA, 450, MUON),
+    "stems_MSCA": Design(trainers.MMSCATrainer_noGAF, 450, MUON),
+    "gate_to_decoder": Design(GateTowardsDecoder, 450, MUON),
+    "gate_to_encoder": Design(GateTowardsEncoder, 450, MUON),
+    "bottleneck_MSCA": Design(BottleneckMSCA, 450, MUON),
+    "wide_stems": Design(trainers.MMSCATrainer_noMSCA_noGAF, 450, WIDE),
+    "wide_all": Design(MMSCATrainer, 450, WIDE),
+}
+for steps in (450, 1800, 7200):
+    DESIGNS[f"muon_{steps}"] = Design(MMSCATrainer, steps, MUON, subsets=(ALL_FOUR,))
+    DESIGNS[f"sgd_{steps}"] = Design(MMSCATrainer, steps, subsets=(ALL_FOUR,))
+    DESIGNS |= {f"sgd_lr{rate}_{steps}": Design(TunedSGD, steps, {"initial_lr": rate}) for rate in (0.03, 0.1, 0.3)}
+
+for batch in (2, 4, 16):
+    settings = {"batch_size": batch, "patches_per_update": batch}
+    DESIGNS[f"paper_batch{batch}"] = Design(trainers.MMSCATrainer_paper, 3600 // batch, settings)
+
+DESIGNS["robust_sgd"] = Design(trainers.MMSCATrainer_robust, 1800, subsets=tuple(SUBSETS))
+for name, kind in {
+    "half": trainers.MMSCATrainer_robust,
+    "quarter": Dropping,
+    "even": DroppingEvenly,
+    "hard": DroppingHard,
+    "norms": ConditionedNorms,
+    "mean": MaskedMean,
+}.items():
+    DESIGNS |= {f"robust_{name}_{steps}": Design(kind, steps, MUON, tuple(SUBSETS)) for steps in (1800, 7200)}
+for subset in ("T1", "Flair", "T1 T2 Flair"):
+    DESIGNS[f"only_{subset.replace(' ', '_')}"] = Design(specialist(subset), 1800, MUON, (subset,))
+
+SCRATCH, PASTED = Design(FewLabels, 900, MUON), Design(Pasting, 900, MUON)
+PRETRAINING = Design(MuonPretrainer, 900, {"pretrains": "MMSCATrainer"})
+DESIGNS |= {
+    "few_scratch": SCRATCH,
+    "few_scratch_1800": Design(FewLabels, 1800, MUON),
+    "few_pasted": PASTED,
+    "few_pretrained": Design(FewLabels, 900, MUON, start=PRETRAINING),
+    "few_pretrained_gently": Design(FewLabels, 900, MUON | {"initial_lr": 0.003}, start=PRETRAINING),
+    "few_self_trained": Design(FewLabels, 900, MUON, teacher=SCRATCH),
+    "few_self_trained_largest": Design(FewLabels, 900, MUON, teacher=SCRATCH, largest_only=True),
+}

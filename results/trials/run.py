@@ -1,0 +1,211 @@
+"""Trains the five folds of each trial, and appends their Dice to WORK/scores.csv. Several copies can share WORK.
+
+Usage: python results/trials/run.py BRATS_FOLDER WORK PLAN:DESIGN:SEED[:TEST_FOLDER]...
+
+PLAN is `small` or `coarse`, and DESIGN a name in designs.py. With TEST_FOLDER, each run also scores those cases.
+"""
+
+import gc
+import os
+import sys
+import time
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import cc3d
+import numpy as np
+import pandas as pd
+import torch
+from designs import DESIGNS, PRESENT
+from filelock import FileLock, Timeout
+from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
+from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+from torch.nn import functional
+
+from nnunet_mmmsca.brats.cases import find_labelled
+from nnunet_mmmsca.brats.editions import REGIONS
+from nnunet_mmmsca.brats.options import ConversionOptions
+from nnunet_mmmsca.brats.scans import read_labelled
+from nnunet_mmmsca.brats.sources import read_source
+from nnunet_mmmsca.inference.logits import TILE_STEP, FastPredictor
+from nnunet_mmmsca.inference.model import Preprocessing
+from nnunet_mmmsca.scoring.metrics import dice_by_region
+from nnunet_mmmsca.study.options import StudyOptions
+from nnunet_mmmsca.study.prepare import open_study, preprocess_once
+from nnunet_mmmsca.training import upstream
+from nnunet_mmmsca.training.engine.optimizers import MuonWithAdamW, warmup_poly_lr
+from nnunet_mmmsca.training.engine.trainer import EngineTrainer
+from nnunet_mmmsca.utils.files import atomic_folder
+
+COARSE = {"spacing": [3, 3, 3], "patch_size": [24] * 3, "data_identifier": "coarse"}
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+EPOCHS, FOLDS, STEPS_BEFORE_CAPTURE = 18, 5, 3
+
+
+class Replaying(EngineTrainer):
+    """Replays the engine's step as a CUDA graph, so that the folds' small steps can run side by side on one GPU.
+
+    A graph has a fixed learning rate. Every optimiser's update is proportional to that, so the update is rescaled.
+    """
+
+    graph = None
+
+    def train_step(self, batch):
+        if DEVICE.type == "cpu" or self._steps < STEPS_BEFORE_CAPTURE:
+            return super().train_step(batch)
+        rate, step = self.optimizer.param_groups[0]["lr"], self._steps
+        if isinstance(self.optimizer, MuonWithAdamW):
+            rate = warmup_poly_lr(self.initial_lr, step=step, steps=EPOCHS * self.num_iterations_per_epoch)
+        given = [batch["data"], *batch["target"]]
+        if self.graph is None:
+            self._capture(given, rate)
+        for static, tensor in zip(self.inputs, given, strict=True):
+            static.copy_(tensor)
+        self.excess.fill_(1 - rate / self.captured_rate)
+        self.graph.replay()
+        self._steps = step + 1
+        return self.outputs
+
+    def _capture(self, given, rate):
+        self.inputs, self.captured_rate = [tensor.clone() for tensor in given], rate
+        self.graph, self.excess = torch.cuda.CUDAGraph(), torch.zeros((), device=DEVICE)
+        for optimizer in getattr(self.optimizer, "_parts", [self.optimizer]):
+            optimizer.param_groups[0]["capturable"] = True
+        weights = [each.detach() for each in self.network.parameters()]
+        self.before = [each.clone() for each in weights]
+        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            torch._foreach_copy_(self.before, weights)
+            self.outputs = super().train_step({"data": self.inputs[0], "target": self.inputs[1:]})
+            torch._foreach_sub_(self.before, weights)
+            torch._foreach_mul_(self.before, self.excess)
+            torch._foreach_add_(weights, self.before)
+
+
+def train(experiment, design, seed, name):
+    """Train the folds in turns, each on a stream of its own, and return their trainers."""
+    earlier = design.start or design.teacher
+    sources = train(experiment, earlier, seed, f"{name}_first") if earlier else [None] * FOLDS
+    schedule = {"num_epochs": EPOCHS, "num_iterations_per_epoch": round(design.steps / EPOCHS)}
+    plans, kind = experiment.plans.plans, type(design.trainer.__name__, (design.trainer, Replaying), {})
+    plans["configurations"][name] = {"inherits_from": experiment.name, "seed": seed} | schedule | design.settings
+    device, runs = torch.get_device_module(DEVICE), []
+    for fold, source in enumerate(sources):
+        trainer = kind(plans | {"continue_training": False}, name, fold, experiment.dataset, DEVICE)
+        trainer.grad_scaler = None  # It would wait for the GPU, and bfloat16 needs none.
+        trainer.initialize()
+        if design.start:
+            weights = {key: value for key, value in source.network.state_dict().items() if "seg_layers" not in key}
+            trainer.network.load_state_dict(weights, strict=False)
+        if design.teacher:
+            trainer.pseudo_labels = pseudo_labels(source, largest_only=design.largest_only)
+        trainer.on_train_start()
+        runs.append((trainer, device.Stream()))
+    device.synchronize()
+    for step in range(EPOCHS * schedule["num_iterations_per_epoch"]):
+        for trainer, stream in runs:
+            trainer.current_epoch, within = divmod(step, trainer.num_iterations_per_epoch)
+            if not within:
+                trainer.on_train_epoch_start()
+            with device.stream(stream):
+                trainer.train_step(next(trainer.dataloader_train))
+    device.synchronize()
+    for trainer, _ in runs:
+        upstream.close_loader(trainer.dataloader_train)
+    return [trainer for trainer, _ in runs]
+
+
+def segmenter(trainer, *, mirror):
+    """Return a function from a preprocessed image to tissues of a given shape, by the sliding window."""
+    trainer.set_deep_supervision_enabled(False)
+    model = SimpleNamespace(
+        configuration=trainer.configuration_manager,
+        labels=trainer.label_manager,
+        mirror_axes=(0, 1, 2),
+        networks=[torch.nn.Sequential(trainer.network).eval()],
+    )
+    predictor = FastPredictor(model, device=DEVICE, mirror=mirror, passes=None)
+
+    @torch.inference_mode()
+    def segment(image, shape):
+        starts = compute_steps_for_sliding_window(image.shape[1:], model.configuration.patch_size, TILE_STEP)
+        logits = functional.interpolate(
+            predictor._tiled(image, starts, predictor._passes)[None], shape, mode="trilinear"
+        )[0]
+        return torch.stack([(region > 0).byte() * value for value, region in enumerate(logits, start=1)]).amax(dim=0)
+
+    return segment
+
+
+def load(folder, case, part):
+    return np.ascontiguousarray(nnUNetDatasetBlosc2(str(folder), [case]).load_case(case)[part][:])
+
+
+def pseudo_labels(teacher, *, largest_only):
+    segment, found = segmenter(teacher, mirror=True), {}
+    for case in teacher.labelled_and_unlabelled()[1]:
+        image = torch.from_numpy(load(teacher.preprocessed_dataset_folder, case, 0)).to(DEVICE)
+        tissues = segment(image, image.shape[1:]).cpu().numpy().astype(np.int8)
+        found[case] = tissues * (cc3d.largest_k(tissues > 0, 1) > 0) if largest_only else tissues
+    return found
+
+
+def score(trainer, design, cases):
+    """Yield each case's Dice at 2 mm, with mirroring and then for the subsets. `cases` has its image and its mask."""
+    mirrored, plain = (segmenter(trainer, mirror=mirror) for mirror in (True, False))
+    kept = {name: torch.tensor(PRESENT[name], device=DEVICE).view(-1, 1, 1, 1) for name in design.subsets}
+    for (part, case), (images, masks) in cases.items():
+        image, reference = torch.from_numpy(load(images, case, 0)).to(DEVICE), load(masks, case, 1)[0].clip(0)
+        found = [mirrored(image, reference.shape), *(plain(image * each, reference.shape) for each in kept.values())]
+        for sequences, tissues in zip(["mirrored", *kept], torch.stack(found).cpu().numpy(), strict=True):
+            dice = dice_by_region(reference.astype(np.uint8), tissues, REGIONS)
+            yield {"fold": trainer.fold, "set": part, "case": case, "sequences": sequences} | dice
+
+
+def preprocess_test_set(source, experiment, work):
+    folder = work / f"test_{experiment.name}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            with atomic_folder(folder) as staged:
+                for case in find_labelled([read_source(Path(source))], ConversionOptions()).cases:
+                    steps = Preprocessing(experiment.plans, experiment.configuration, experiment.dataset)
+                    steps.save(*read_labelled(case), staged / case.name)
+    return folder
+
+
+def run(experiments, work, plan, name, seed, test=None):
+    used, rows, design = (experiments[plan], experiments["small"]), [], DESIGNS[name]
+    for trainer in train(used[0], design, int(seed), f"{plan}_{name}_seed{seed}"):
+        folders = [each.file.parent / each.configuration.data_identifier for each in used]
+        cases = {("validation", case): folders for case in trainer.do_split()[1]}
+        if test:
+            folders = [preprocess_test_set(test, each, work) for each in used]
+            cases |= {("test", file.stem): folders for file in sorted(folders[0].glob("*.pkl"))}
+        rows += [{"plan": plan, "design": name, "seed": seed} | row for row in score(trainer, design, cases)]
+    with FileLock(work / "scores.lock"), (work / "scores.csv").open("a") as file:
+        pd.DataFrame(rows).to_csv(file, header=not file.tell(), index=False, float_format="%.3f")
+
+
+def main(source, work, *queue):
+    os.environ |= {"nnUNet_n_proc_DA": "0", "nnUNet_compile": "false"}
+    torch.set_num_threads(1)
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    work = Path(work).absolute()
+    with FileLock(f"{work}.lock"), open_study([Path(source)], work, StudyOptions(preset="small")) as study:
+        experiments = {"small": study.experiment, "coarse": study.experiment.with_entries("coarse", COARSE)}
+        for experiment in experiments.values():
+            preprocess_once(study.workspace, experiment)
+    with study.workspace.nnunet_environment():
+        for trial in (entry.split(":") for entry in queue):
+            stem, start = work / "logs" / "_".join(trial[:3]), time.monotonic()
+            with suppress(Timeout), FileLock(f"{stem}.lock", timeout=0):
+                if not (done := Path(f"{stem}.done")).exists():
+                    with Path(f"{stem}.log").open("a") as log, redirect_stdout(log):
+                        run(experiments, work, *trial)
+                    done.touch()
+                    gc.collect()
+                    print(f"{stem.name}: {time.monotonic() - start:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
