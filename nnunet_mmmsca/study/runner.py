@@ -21,6 +21,7 @@ from tqdm import tqdm
 from nnunet_mmmsca.study.runs import Run
 from nnunet_mmmsca.study.status import Phase, State, log_of, write_state
 from nnunet_mmmsca.utils.machine import usable_cores
+from nnunet_mmmsca.utils.memory import GIB, TRAINER_BYTES, usable_bytes
 
 _ERROR = re.compile(r"[\w.]+(Error|Exception)\b")  # Hints and warnings may follow it.
 STOCK_LOADERS = 12  # nnU-Net starts this many if the host has the cores, even in a job that has fewer.
@@ -30,7 +31,9 @@ STOCK_LOADERS = 12  # nnU-Net starts this many if the host has the cores, even i
 _EPOCH = re.compile(r": Epoch (\d+)\s*$")
 _CASE = re.compile(r": predicting |^Subsets of ")
 
-MAX_CPU_JOBS = 4
+MAX_CPU_JOBS, MAX_GPU_JOBS = 4, 8
+CORES_PER_SMALL_RUN = 2
+GPU_BYTES_PER_SMALL_RUN = 4 * GIB
 MAX_GPU_FAULTS = 2
 
 
@@ -41,10 +44,13 @@ class Slot:
     device: str
     cores: int
     gpu: str | None = None  # As CUDA_VISIBLE_DEVICES names it.
+    compiles: bool = True  # A small network trains in less time than it takes to compile.
 
     @property
     def environment(self) -> dict[str, str]:
-        defaults = {"nnUNet_def_n_proc": str(min(self.cores, 8))}
+        defaults = {"nnUNet_def_n_proc": str(min(self.cores, 8))} | (
+            {} if self.compiles else {"nnUNet_compile": "false"}
+        )
         if self.device == "cpu" or self.cores < STOCK_LOADERS:  # On a CPU, loaders only take cores from the network.
             defaults["nnUNet_n_proc_DA"] = "0" if self.device == "cpu" else str(self.cores)
         return defaults | dict(os.environ) | ({} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu})
@@ -116,16 +122,26 @@ def describe_failure(run: Run, state: State) -> str:
 def run_locally(runs: Sequence[Run], *, device: str, side_by_side: bool = False) -> list[str]:
     """Execute the runs on this machine, and return a message for each that failed.
 
-    On a CPU, small networks run faster `side_by_side` than sharing each step. Full-size ones need the memory.
+    Small networks leave most of a device idle, and run faster `side_by_side`. Full-size ones need the memory.
     """
     if not runs:
         return []
-    on_cpu = min(usable_cores(), MAX_CPU_JOBS) if device == "cpu" and side_by_side else 1
-    gpus: Sequence[str | None] = visible_gpus(torch.cuda.device_count()) if device == "cuda" else [None] * on_cpu
-    if device.startswith("cuda:"):
-        device, gpus = "cuda", [visible_gpus(torch.cuda.device_count())[torch.device(device).index]]
-    used = gpus[: len(runs)]
-    return Runner([Slot(device, max(1, usable_cores() // len(used)), gpu) for gpu in used]).run(runs)
+    gpus: Sequence[str | None] = [None]
+    at_once = min(usable_cores(), MAX_CPU_JOBS) if device == "cpu" and side_by_side else 1
+    if device.startswith("cuda"):
+        names = visible_gpus(torch.cuda.device_count())
+        indices = range(len(names)) if device == "cuda" else [torch.device(device).index]
+        device, gpus = "cuda", [names[index] for index in indices]
+        at_once = _small_runs_per_gpu(indices) if side_by_side else 1
+    used = ([*gpus] * at_once)[: len(runs)]
+    cores = max(1, usable_cores() // len(used))
+    return Runner([Slot(device, cores, gpu, compiles=not side_by_side) for gpu in used]).run(runs)
+
+
+def _small_runs_per_gpu(indices: Sequence[int]) -> int:
+    gpu_bytes = min(torch.cuda.get_device_properties(index).total_memory for index in indices)
+    by_host = min(usable_cores() // CORES_PER_SMALL_RUN, usable_bytes() // TRAINER_BYTES) // len(indices)
+    return max(1, min(MAX_GPU_JOBS, gpu_bytes // GPU_BYTES_PER_SMALL_RUN, by_host))
 
 
 def visible_gpus(count: int) -> list[str]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeAlias
+from unittest import mock
 
 import numpy as np
 import torch
 from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
 from batchgeneratorsv2.transforms.noise.gaussian_blur import _build_kernel
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -20,6 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 ConvNd: TypeAlias = _ConvNd
 InstanceNormNd: TypeAlias = _InstanceNorm
 CompileError: TypeAlias = TorchDynamoException
+
+MAX_MIRRORED_VOXELS = 2**19  # A larger batch gains nothing, and needs more memory.
 
 
 class EngineHooks:
@@ -33,6 +39,21 @@ class EngineHooks:
 
     def _build_loss(self) -> nn.Module:
         return self.training_loss()
+
+
+class _BatchingPredictor(nnUNetPredictor):
+    def _internal_maybe_mirror_and_predict(self, x: Tensor) -> Tensor:
+        axes = [axis + 2 for axis in (self.use_mirroring and self.allowed_mirroring_axes) or ()]
+        flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
+        if len(flips) * x[:, 0].numel() > MAX_MIRRORED_VOXELS:
+            return super()._internal_maybe_mirror_and_predict(x)
+        outputs = self.network(torch.cat([x.flip(flip) for flip in flips])).chunk(len(flips))
+        return torch.stack([output.flip(flip) for output, flip in zip(outputs, flips, strict=True)]).mean(dim=0)
+
+
+def batched_mirroring() -> AbstractContextManager[object]:
+    """Return a context in which a trainer's validation takes the mirrorings of a small tile as one batch."""
+    return mock.patch(f"{nnUNetTrainer.__module__}.nnUNetPredictor", _BatchingPredictor)
 
 
 def wants_compile(trainer: nnUNetTrainer) -> bool:

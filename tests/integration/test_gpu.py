@@ -12,6 +12,7 @@ from nnunet_mmmsca import Segmenter
 from nnunet_mmmsca.brats.phantoms import write_phantoms
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.inference import logits
+from nnunet_mmmsca.study import runner
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.prepare import open_study, preprocess_once
 from nnunet_mmmsca.study.runner import run_locally
@@ -42,6 +43,20 @@ def test_a_studys_worker_trains_and_its_model_predicts(tmp_path, case):
         assert run_locally([run], device="cuda:0") == [] and run.fold.is_finished
     assert "Augmenting on cuda" in study.workspace.log(run.name).read_text()
     assert Segmenter(run.model.path, device="cuda", mirror=False)(case).shape == (40, 40, 26)
+
+
+@pytest.mark.parametrize(
+    ("cores", "gib", "small", "slots"), [(16, 80, 1, 8), (16, 8, 1, 2), (1, 80, 1, 1), (16, 80, 0, 1)]
+)
+def test_only_small_runs_share_a_gpu_and_they_are_not_compiled(monkeypatch, cores, gib, small, slots):
+    monkeypatch.delenv("nnUNet_compile", raising=False)
+    monkeypatch.setattr(runner, "usable_cores", lambda: cores)
+    monkeypatch.setattr(runner, "usable_bytes", lambda: 64 * GIB)
+    monkeypatch.setattr(runner, "Runner", lambda made: SimpleNamespace(run=lambda _: made))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib * GIB))
+    made = run_locally(range(30), device="cuda:0", side_by_side=small)
+    assert [slot.cores for slot in made] == [cores // slots] * slots
+    assert made[0].environment.get("nnUNet_compile") == ("false" if small else None)
 
 
 @pytest.mark.parametrize("kind", [trainers.MMSCATrainer, trainers.MMSCATrainer_fast])

@@ -205,7 +205,8 @@ def test_a_cavity_has_a_column_but_no_part_in_the_mean(compare, tmp_path):
     for case in CASES:  # Of an edition that has no cavity.
         save(tmp_path / "download" / f"{case}_seg.nii.gz", np.array([0, 2, 1, 4], np.uint8)[mask()])
     _, report = compare(*models, "--reference", tmp_path / "download")
-    assert "| B | 0.727 | 0.800 | 0.667 | 1.000 | 0.731 |" in report and "(WT, TC, ET) is −26.87 points" in report
+    assert "| B | 0.727 | 0.800 | 0.667 | 1.000 | 0.731 |" in report.replace(" ± 0.000", "")
+    assert "(WT, TC, ET) is −26.87 points" in report
 
 
 def test_patients_are_known_without_the_raw_dataset_and_skipped_cases_wherever_it_is(compare, tmp_path, monkeypatch):

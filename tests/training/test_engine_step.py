@@ -1,6 +1,7 @@
 """The engine's step against nnU-Net's."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -142,3 +143,19 @@ def test_on_a_gpu_the_network_learns_and_no_step_waits_for_it(make_trainer, monk
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(losses[-20:]).mean() < torch.stack(losses[:20]).mean() - 0.3
+
+
+@pytest.mark.parametrize("axes", [None, (1,), (0, 1, 2)])
+def test_validation_takes_the_mirrorings_as_one_batch_with_the_same_result(axes):
+    network, batches, tile, results = nn.Conv3d(2, 3, 3, padding=1), [], torch.randn(1, 2, 4, 5, 6), []
+    network.register_forward_pre_hook(lambda _, x: batches.append(len(x[0])))
+    module = sys.modules[nnUNetTrainer.__module__]
+    with upstream.batched_mirroring():
+        batching = module.nnUNetPredictor
+    for kind in (batching, module.nnUNetPredictor):
+        predictor = kind(device=torch.device("cpu"))
+        predictor.network, predictor.allowed_mirroring_axes = network, axes
+        results.append(predictor._internal_maybe_mirror_and_predict(tile))
+    count = 2 ** len(axes or ())
+    assert batches == [count] + [1] * count
+    torch.testing.assert_close(*results)

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.run.load_pretrained_weights import load_pretrained_weights
 from nnunetv2.run.run_training import maybe_load_checkpoint
+from torch.nn.functional import normalize
 from torch.nn.utils import parameters_to_vector
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.network.paper import PaperUNet
 from nnunet_mmmsca.network.plan import UNetPlan
 from nnunet_mmmsca.training import upstream
-from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer_paper, StockTrainer
+from nnunet_mmmsca.training.trainers import FastUNetTrainer, MMSCATrainer_paper, StockTrainer, WeightedCrossEntropy
 
 from helpers import DATASET, architecture
 from preprocessed import CLASSES, REGIONS, with_ignore, write_preprocessed
@@ -38,6 +39,18 @@ def test_an_output_is_the_logit_of_its_summed_probability(seed, scale):
     torch.testing.assert_close(
         network().outputs(logits).softmax(dim=1), logits[:, :3].softmax(dim=1), atol=1e-5, rtol=0
     )
+
+
+def test_at_the_weighted_losss_minimum_the_outputs_are_the_true_frequencies():
+    net, target = network(), torch.tensor([0] * 90 + [1] * 6 + [2] * 3 + [3]).view(1, 1, 100, 1, 1)
+    net.set_outputs([[1, 2, 3], [2, 3], [3]], regions=True)
+    loss = WeightedCrossEntropy(net.fitted("class_weights").copy_(100 / target.flatten().bincount()))
+    optimiser = torch.optim.SGD([logits := torch.randn(1, 4, 1, 1, 1, requires_grad=True)], 2)
+    for _ in range(60):
+        optimiser.zero_grad()
+        loss(logits.expand(1, 4, 100, 1, 1), target).backward()
+        optimiser.step()
+    assert net.outputs(logits).sigmoid().flatten().tolist() == pytest.approx([0.1, 0.04, 0.01], abs=1e-4)
 
 
 def test_preprocessing_flattens_the_histogram_and_does_not_depend_on_the_tile():
@@ -64,7 +77,8 @@ def test_the_stock_predictor_gets_what_was_fitted_and_trained(make_trainer, devi
     assert weights.argmin() == 0 and (1 / weights).sum() == pytest.approx(1)
     image = torch.randn(1, 4, *trainer.configuration_manager.patch_size)
     with torch.no_grad():
-        classes = trainer.plain_network.cpu()(image)[0][:, :4].softmax(dim=1)
+        learnt = trainer.plain_network.cpu()(image)[0][:, :4].softmax(dim=1)
+        classes = normalize(learnt / weights.view(4, *[1] * (image.ndim - 2)), p=1)
         outputs = predictor.label_manager.apply_inference_nonlin(predictor.network(image)[0])
     expected = classes[0] if dataset is CLASSES else classes[0].flip(0).cumsum(0).flip(0)[1:]
     torch.testing.assert_close(outputs, expected, atol=1e-3, rtol=0)

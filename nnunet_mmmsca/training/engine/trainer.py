@@ -302,11 +302,13 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
         """Run nnU-Net's sliding window in the precision and layout of training. On a GPU it does so by itself."""
         if self.device.type != "cpu":
-            return super().perform_actual_validation(save_probabilities)
+            with upstream.batched_mirroring():
+                return super().perform_actual_validation(save_probabilities)
         with (
             self.network.register_forward_pre_hook(lambda _, x: in_fastest_layout(x[0], compiled=False)),
             self.network.register_forward_hook(lambda _, __, logits: logits.float()),
             autocast(self.device),
+            upstream.batched_mirroring(),
         ):
             return super().perform_actual_validation(save_probabilities)
 
