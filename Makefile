@@ -4,7 +4,7 @@ SIMULATOR ?= ../shared/tools/simulated-cuda
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo docs test lint slow-test slurm-test kill-test editions-test simulated-gpu-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
+.PHONY: install demo docs test lint slow-test slurm-test kill-test real-cases-test simulated-gpu-test gpu gpu-test gpu-bench-train gpu-bench-train-4-cores gpu-bench-predict gpu-bench-models
 
 install: $(INSTALLED)
 
@@ -38,8 +38,8 @@ slurm-test: $(INSTALLED)
 kill-test: $(INSTALLED)
 	$(BIN)/python -m pytest -m kill --numprocesses 2
 
-editions-test: $(INSTALLED)
-	$(BIN)/python -m pytest -m editions --numprocesses 2
+real-cases-test: $(INSTALLED)
+	$(BIN)/python -m pytest -m real_cases --numprocesses 2
 
 simulated-gpu-test: $(INSTALLED)
 	PYTHONPATH=$(abspath tests/simulated):$(abspath $(SIMULATOR)) $(BIN)/python -m pytest -m gpu -k 'not rivals and not fast_logits and not learns'

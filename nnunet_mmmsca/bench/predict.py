@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 import shutil
 import subprocess
 import sysconfig
@@ -21,6 +20,7 @@ from nnunet_mmmsca.brats.cases import Case
 from nnunet_mmmsca.brats.scans import read_scan
 from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Volume, compress
+from nnunet_mmmsca.discovery import untuned_environment
 from nnunet_mmmsca.errors import MMSCAError, raise_if_any
 from nnunet_mmmsca.inference.model import TrainedModel
 from nnunet_mmmsca.inference.segmenter import Segmenter
@@ -166,7 +166,7 @@ def _time(name: str, command: list[str], scratch: Workspace, count: int) -> _Cos
     log.info("Timing %s on %d cases.", name, count)
     program = shutil.which(command[0], path=sysconfig.get_path("scripts")) or command[0]
     arguments = [program, *command[1:], f"{scratch.root}/scans {count}", "-o", f"{scratch.root}/{name} {count}"]
-    environment = os.environ | {folder: str(scratch.root / folder) for folder in NNUNET_FOLDERS}
+    environment = untuned_environment() | {folder: str(scratch.root / folder) for folder in NNUNET_FOLDERS}
     with (log_file := scratch.root / "command.log").open("w") as file:
         start, peak = time.perf_counter(), 0
         with subprocess.Popen(arguments, env=environment, stdout=file, stderr=subprocess.STDOUT) as process:

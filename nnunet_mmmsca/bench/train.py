@@ -13,6 +13,7 @@ from pathlib import Path
 from nnunet_mmmsca.bench.phantoms import plan_on_phantoms
 from nnunet_mmmsca.bench.train_worker import Job, Timing
 from nnunet_mmmsca.brats.splits import FOLDS
+from nnunet_mmmsca.discovery import untuned_environment
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.nnunet.config import Schedule
 from nnunet_mmmsca.nnunet.plans import Experiment
@@ -81,9 +82,10 @@ def _run(job: Job, scratch: Path) -> list[Timing]:
     log.info("Timing %s.", job.trainer)
     file = scratch / "job.json"
     write_json(file, asdict(job))
+    environment = untuned_environment() if job.trainer == BASELINE else dict(os.environ)
     done = subprocess.run(
         [sys.executable, "-m", "nnunet_mmmsca.bench.train_worker", file],
-        env=os.environ | {"nnUNet_results": str(scratch / "results")},
+        env=environment | {"nnUNet_results": str(scratch / "results")},
         capture_output=True,
         text=True,
     )

@@ -9,6 +9,7 @@ import sys
 
 VARIABLE = "nnUNet_extTrainer"
 SEARCH_PATH = os.path.join(os.path.dirname(__file__), "search_path")  # noqa: PTH118, PTH120
+TUNING = {"GOMP_SPINCOUNT": "2000", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def register() -> None:
@@ -27,6 +28,11 @@ def tune_torch() -> None:
     OpenMP's threads spin for milliseconds while they wait, which on shared cores starves the one that they wait for.
     Huge pages spare the kernel most of the work of handing out each step's feature maps.
     """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    for name, value in TUNING.items():
+        if name != "GOMP_SPINCOUNT" or "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault(name, value)
+
+
+def untuned_environment() -> dict[str, str]:
+    """Return the environment without what `tune_torch` sets, so that a benchmark runs nnU-Net as it comes."""
+    return {name: value for name, value in os.environ.items() if TUNING.get(name) != value}

@@ -166,7 +166,7 @@ class Runner:
         """Execute the runs and return the failures. List a pre-training before the runs that start from it."""
         for run in runs:
             write_state(run.workspace, run.name, run.state("waiting"))
-        self._bar = tqdm(
+        self._bar = _Bar(
             total=sum(run.work for run in runs),
             bar_format="{percentage:3.0f}% |{bar:20}| {elapsed} so far, {remaining} left{postfix}",
             smoothing=0,
@@ -209,9 +209,9 @@ class Runner:
         problem = None if state.phase == "finished" else describe_failure(run, state)
         if progress and state.phase != "stopped":
             progress.finish()
-            self._bar.write(problem or f"Finished {run}.", file=sys.stderr)
+            self._bar.say(problem or f"Finished {run}.")
         if retired:
-            self._bar.write(f"GPU {slot.gpu} gets no more runs: {MAX_GPU_FAULTS} in a row failed in CUDA.", sys.stderr)
+            self._bar.say(f"GPU {slot.gpu} gets no more runs: {MAX_GPU_FAULTS} in a row failed in CUDA.")
         return problem
 
     def _release(self, slot: Slot, state: State) -> bool:
@@ -223,6 +223,23 @@ class Runner:
                 return True
         self._free.put(slot)
         return False
+
+
+class _Bar(tqdm):
+    """A progress bar whose reader may go away. After an error in drawing, tqdm would hold its lock for ever."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        with suppress(OSError):
+            return super().display(msg, pos)
+        return False
+
+    def say(self, message: str) -> None:
+        with suppress(OSError):
+            self.write(message, file=sys.stderr)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 class _Progress:

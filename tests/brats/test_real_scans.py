@@ -22,7 +22,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from helpers import REAL_DATA, rewrite
 from unprepared import BACKGROUNDS, depth_from, moved, with_skull
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not REAL_DATA.exists(), reason="needs the real cases")]
+pytestmark = [pytest.mark.real_cases, pytest.mark.skipif(not REAL_DATA.exists(), reason="needs the real cases")]
 
 
 @pytest.fixture(scope="module")

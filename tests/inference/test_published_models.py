@@ -15,7 +15,7 @@ from nnunet_mmmsca.training.lookup import planned_network
 from downloads import as_nnunet
 from helpers import REAL_DATA, edit, run, voxels
 
-pytestmark = [pytest.mark.editions, pytest.mark.skipif(not REAL_DATA.exists(), reason="needs the real plans")]
+pytestmark = [pytest.mark.real_cases, pytest.mark.skipif(not REAL_DATA.exists(), reason="needs the real plans")]
 
 
 @pytest.mark.parametrize(

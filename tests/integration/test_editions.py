@@ -42,7 +42,7 @@ def test_phantoms(mmsca, tmp_path, name):
     assert study_predict_and_evaluate(mmsca, name, cases, tmp_path) > 0.2
 
 
-@pytest.mark.editions
+@pytest.mark.real_cases
 @pytest.mark.skipif(not REAL_DATA.exists(), reason="needs the real cases")
 @pytest.mark.parametrize("name", TASKS)
 def test_real_cases(mmsca, tmp_path, name):

@@ -50,7 +50,7 @@ def test_seeds_are_averaged_and_their_spread_is_shown(mmsca, study):
         f"{means.mean():.3f}",
         f"{100 * means.std():.2f}",
     ]
-    assert [row[-1] for row in rows_of(study / "report", "Dice")] == [f"{means.mean():.3f}"]
+    assert [row[-1].split()[0] for row in rows_of(study / "report", "Dice")] == [f"{means.mean():.3f}"]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Many runs: their slots, their failures, their status, and the record of what they were made from."""
 
 import hashlib
+import io
 import json
 import multiprocessing
 import os
@@ -71,6 +72,25 @@ def test_each_gpu_has_one_run_at_a_time_and_a_full_one_does_not_take_them_all(st
     assert causes == ["CUDA out of memory on 5"] * 2 + ["done on 7"] * 2
 
 
+def test_runs_go_on_when_nothing_reads_the_progress_any_more(study, monkeypatch):
+    runs, (reader, writer) = plan(study, "StockTrainer", folds=[0]) * 2, os.pipe()
+    monkeypatch.setattr(sys, "stderr", io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True))
+    lines = ["12:00: Epoch 0", "12:00: Epoch 1"]
+
+    class Brief:
+        def __init__(self, *_): ...
+        def stop(self): ...
+        def wait(self, on_line):
+            if lines:
+                os.close(reader)
+            while lines:
+                on_line(lines.pop(0))
+            return State("finished")
+
+    monkeypatch.setattr("nnunet_mmmsca.study.runner.Worker", Brief)
+    assert Runner([Slot("cpu", 1)]).run(runs) == []
+
+
 @pytest.mark.slow
 def test_a_killed_run_stops_no_other_and_status_follows_them(mmsca, study):
     brief(study)
@@ -80,9 +100,8 @@ def test_a_killed_run_stops_no_other_and_status_follows_them(mmsca, study):
         return {run.fold: run.state for run in read_status(study) if run.model.endswith("1epochs")}
 
     with start("mmsca", *arguments) as process:
-        while not (
-            workers := [p for p in psutil.Process(process.pid).children() if p.cmdline()[-1].endswith("fold_1")]
-        ):
+        children = psutil.Process(process.pid).children
+        while not (workers := [child for child in children() if "fold_1.stop" in "".join(child.cmdline())]):
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.05)
         assert states()["1"] == "running" and states()["2"] in ("running", "waiting")
