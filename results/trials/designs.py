@@ -192,9 +192,9 @@ class Design:
     trainer: type
     steps: int
     settings: dict = field(default_factory=dict)
-    subsets: tuple = ()  # Of the sequences, to score without mirroring.
-    start: "Design | None" = None  # The pre-training whose weights it starts from.
-    teacher: "Design | None" = None  # The model that labels the unlabelled scans.
+    subsets: tuple = (ALL_FOUR,)  # Of the sequences, to score.
+    start: str | None = None  # The pre-training whose weights it starts from.
+    teacher: str | None = None  # The model that labels the unlabelled scans.
     largest_only: bool = False  # Whether a pseudo-label keeps only its largest connected component.
 
 
@@ -212,8 +212,8 @@ DESIGNS = {
     "wide_all": Design(MMSCATrainer, 450, WIDE),
 }
 for steps in (450, 1800, 7200):
-    DESIGNS[f"muon_{steps}"] = Design(MMSCATrainer, steps, MUON, subsets=(ALL_FOUR,))
-    DESIGNS[f"sgd_{steps}"] = Design(MMSCATrainer, steps, subsets=(ALL_FOUR,))
+    DESIGNS[f"muon_{steps}"] = Design(MMSCATrainer, steps, MUON)
+    DESIGNS[f"sgd_{steps}"] = Design(MMSCATrainer, steps)
     DESIGNS |= {f"sgd_lr{rate}_{steps}": Design(TunedSGD, steps, {"initial_lr": rate}) for rate in (0.03, 0.1, 0.3)}
 
 for batch in (2, 4, 16):
@@ -233,14 +233,13 @@ for name, kind in {
 for subset in ("T1", "Flair", "T1 T2 Flair"):
     DESIGNS[f"only_{subset.replace(' ', '_')}"] = Design(specialist(subset), 1800, MUON, (subset,))
 
-SCRATCH, PASTED = Design(FewLabels, 900, MUON), Design(Pasting, 900, MUON)
-PRETRAINING = Design(MuonPretrainer, 900, {"pretrains": "MMSCATrainer"})
 DESIGNS |= {
-    "few_scratch": SCRATCH,
+    "pretraining": Design(MuonPretrainer, 900, {"pretrains": "MMSCATrainer"}),
+    "few_scratch": Design(FewLabels, 900, MUON),
     "few_scratch_1800": Design(FewLabels, 1800, MUON),
-    "few_pasted": PASTED,
-    "few_pretrained": Design(FewLabels, 900, MUON, start=PRETRAINING),
-    "few_pretrained_gently": Design(FewLabels, 900, MUON | {"initial_lr": 0.003}, start=PRETRAINING),
-    "few_self_trained": Design(FewLabels, 900, MUON, teacher=SCRATCH),
-    "few_self_trained_largest": Design(FewLabels, 900, MUON, teacher=SCRATCH, largest_only=True),
+    "few_pasted": Design(Pasting, 900, MUON),
+    "few_pretrained": Design(FewLabels, 900, MUON, start="pretraining"),
+    "few_pretrained_gently": Design(FewLabels, 900, MUON | {"initial_lr": 0.003}, start="pretraining"),
+    "few_self_trained": Design(FewLabels, 900, MUON, teacher="few_scratch"),
+    "few_self_trained_largest": Design(FewLabels, 900, MUON, teacher="few_scratch", largest_only=True),
 }

@@ -2,7 +2,8 @@
 
 Usage: python results/trials/run.py BRATS_FOLDER WORK PLAN:DESIGN:SEED[:TEST_FOLDER]...
 
-PLAN is `small` or `coarse`, and DESIGN a name in designs.py. With TEST_FOLDER, each run also scores those cases.
+PLAN is `small` or `coarse`, and DESIGN a name in designs.py. With TEST_FOLDER, the runs score those cases in
+place of their validation cases. WORK keeps the weights, so nothing is trained twice.
 """
 
 import gc
@@ -82,41 +83,58 @@ class Replaying(EngineTrainer):
             torch._foreach_add_(weights, self.before)
 
 
-def train(experiment, design, seed, name):
-    """Train the folds in turns, each on a stream of its own, and return their trainers."""
-    earlier = design.start or design.teacher
-    sources = train(experiment, earlier, seed, f"{name}_first") if earlier else [None] * FOLDS
+def train(experiment, work, name, seed):
+    """Return the folds' trainers, with the weights that WORK has for them or else newly trained."""
+    design, configuration = DESIGNS[name], f"{experiment.name}_{name}_seed{seed}"
     schedule = {"num_epochs": EPOCHS, "num_iterations_per_epoch": round(design.steps / EPOCHS)}
     plans, kind = experiment.plans.plans, type(design.trainer.__name__, (design.trainer, Replaying), {})
-    plans["configurations"][name] = {"inherits_from": experiment.name, "seed": seed} | schedule | design.settings
-    device, runs = torch.get_device_module(DEVICE), []
-    for fold, source in enumerate(sources):
-        trainer = kind(plans | {"continue_training": False}, name, fold, experiment.dataset, DEVICE)
-        trainer.grad_scaler = None  # It would wait for the GPU, and bfloat16 needs none.
-        trainer.initialize()
-        if design.start:
-            weights = {key: value for key, value in source.network.state_dict().items() if "seg_layers" not in key}
-            trainer.network.load_state_dict(weights, strict=False)
-        if design.teacher:
-            trainer.pseudo_labels = pseudo_labels(source, largest_only=design.largest_only)
+    entries = {"inherits_from": experiment.name, "seed": seed} | schedule | design.settings
+    plans["configurations"][configuration], trainers = entries, []
+    for fold in range(FOLDS):
+        trainers.append(kind(plans | {"continue_training": False}, configuration, fold, experiment.dataset, DEVICE))
+        trainers[-1].grad_scaler = None  # It would wait for the GPU, and bfloat16 needs none.
+        trainers[-1].initialize()
+    with FileLock(work / f"{configuration}.lock"):
+        if not (file := work / f"{configuration}.pth").exists():
+            earlier = design.start or design.teacher
+            for trainer, source in zip(
+                trainers, train(experiment, work, earlier, seed) if earlier else (), strict=False
+            ):
+                if design.start:
+                    weights = {
+                        key: each for key, each in source.network.state_dict().items() if "seg_layers" not in key
+                    }
+                    trainer.network.load_state_dict(weights, strict=False)
+                else:
+                    trainer.pseudo_labels = pseudo_labels(source, largest_only=design.largest_only)
+            take_steps(trainers)
+            torch.save([trainer.network.state_dict() for trainer in trainers], file)
+    for trainer, weights in zip(trainers, torch.load(file), strict=True):
+        trainer.network.load_state_dict(weights)
+    return trainers
+
+
+def take_steps(trainers):
+    """Train the folds in turns, each on a stream of its own."""
+    device, per_epoch = torch.get_device_module(DEVICE), trainers[0].num_iterations_per_epoch
+    streams = [device.Stream() for _ in trainers]
+    for trainer in trainers:
         trainer.on_train_start()
-        runs.append((trainer, device.Stream()))
     device.synchronize()
-    for step in range(EPOCHS * schedule["num_iterations_per_epoch"]):
-        for trainer, stream in runs:
-            trainer.current_epoch, within = divmod(step, trainer.num_iterations_per_epoch)
+    for step in range(EPOCHS * per_epoch):
+        for trainer, stream in zip(trainers, streams, strict=True):
+            trainer.current_epoch, within = divmod(step, per_epoch)
             if not within:
                 trainer.on_train_epoch_start()
             with device.stream(stream):
                 trainer.train_step(next(trainer.dataloader_train))
     device.synchronize()
-    for trainer, _ in runs:
+    for trainer in trainers:
         upstream.close_loader(trainer.dataloader_train)
-    return [trainer for trainer, _ in runs]
 
 
-def segmenter(trainer, *, mirror):
-    """Return a function from a preprocessed image to tissues of a given shape, by the sliding window."""
+def segmenter(trainer):
+    """Return a function from a preprocessed image to tissues of a given shape, by the unmirrored sliding window."""
     trainer.set_deep_supervision_enabled(False)
     model = SimpleNamespace(
         configuration=trainer.configuration_manager,
@@ -124,7 +142,7 @@ def segmenter(trainer, *, mirror):
         mirror_axes=(0, 1, 2),
         networks=[torch.nn.Sequential(trainer.network).eval()],
     )
-    predictor = FastPredictor(model, device=DEVICE, mirror=mirror, passes=None)
+    predictor = FastPredictor(model, device=DEVICE, mirror=False, passes=None)
 
     @torch.inference_mode()
     def segment(image, shape):
@@ -142,7 +160,7 @@ def load(folder, case, part):
 
 
 def pseudo_labels(teacher, *, largest_only):
-    segment, found = segmenter(teacher, mirror=True), {}
+    segment, found = segmenter(teacher), {}
     for case in teacher.labelled_and_unlabelled()[1]:
         image = torch.from_numpy(load(teacher.preprocessed_dataset_folder, case, 0)).to(DEVICE)
         tissues = segment(image, image.shape[1:]).cpu().numpy().astype(np.int8)
@@ -151,15 +169,15 @@ def pseudo_labels(teacher, *, largest_only):
 
 
 def score(trainer, design, cases):
-    """Yield each case's Dice at 2 mm, with mirroring and then for the subsets. `cases` has its image and its mask."""
-    mirrored, plain = (segmenter(trainer, mirror=mirror) for mirror in (True, False))
-    kept = {name: torch.tensor(PRESENT[name], device=DEVICE).view(-1, 1, 1, 1) for name in design.subsets}
-    for (part, case), (images, masks) in cases.items():
+    """Yield each case's Dice at 2 mm for the design's subsets. `cases` has the folders of its image and its mask."""
+    segment = segmenter(trainer)
+    for case, (images, masks) in cases.items():
         image, reference = torch.from_numpy(load(images, case, 0)).to(DEVICE), load(masks, case, 1)[0].clip(0)
-        found = [mirrored(image, reference.shape), *(plain(image * each, reference.shape) for each in kept.values())]
-        for sequences, tissues in zip(["mirrored", *kept], torch.stack(found).cpu().numpy(), strict=True):
+        for sequences in design.subsets:
+            kept = torch.tensor(PRESENT[sequences], device=DEVICE).view(-1, 1, 1, 1)
+            tissues = segment(image * kept, reference.shape).cpu().numpy()
             dice = dice_by_region(reference.astype(np.uint8), tissues, REGIONS)
-            yield {"fold": trainer.fold, "set": part, "case": case, "sequences": sequences} | dice
+            yield {"fold": trainer.fold, "case": case, "sequences": sequences} | dice
 
 
 def preprocess_test_set(source, experiment, work):
@@ -174,14 +192,16 @@ def preprocess_test_set(source, experiment, work):
 
 
 def run(experiments, work, plan, name, seed, test=None):
-    used, rows, design = (experiments[plan], experiments["small"]), [], DESIGNS[name]
-    for trainer in train(used[0], design, int(seed), f"{plan}_{name}_seed{seed}"):
-        folders = [each.file.parent / each.configuration.data_identifier for each in used]
-        cases = {("validation", case): folders for case in trainer.do_split()[1]}
+    used, rows = (experiments[plan], experiments["small"]), []
+    trial = {"plan": plan, "design": name, "seed": seed, "set": "test" if test else "validation"}
+    for trainer in train(used[0], work, name, int(seed)):
         if test:
             folders = [preprocess_test_set(test, each, work) for each in used]
-            cases |= {("test", file.stem): folders for file in sorted(folders[0].glob("*.pkl"))}
-        rows += [{"plan": plan, "design": name, "seed": seed} | row for row in score(trainer, design, cases)]
+            cases = [file.stem for file in sorted(folders[0].glob("*.pkl"))]
+        else:
+            folders = [each.file.parent / each.configuration.data_identifier for each in used]
+            cases = trainer.do_split()[1]
+        rows += [trial | row for row in score(trainer, DESIGNS[name], dict.fromkeys(cases, folders))]
     with FileLock(work / "scores.lock"), (work / "scores.csv").open("a") as file:
         pd.DataFrame(rows).to_csv(file, header=not file.tell(), index=False, float_format="%.3f")
 
@@ -197,7 +217,7 @@ def main(source, work, *queue):
             preprocess_once(study.workspace, experiment)
     with study.workspace.nnunet_environment():
         for trial in (entry.split(":") for entry in queue):
-            stem, start = work / "logs" / "_".join(trial[:3]), time.monotonic()
+            stem, start = work / "logs" / "_".join(trial[:3] + ["test"] * len(trial[3:])), time.monotonic()
             with suppress(Timeout), FileLock(f"{stem}.lock", timeout=0):
                 if not (done := Path(f"{stem}.done")).exists():
                     with Path(f"{stem}.log").open("a") as log, redirect_stdout(log):
