@@ -35,7 +35,7 @@ LOGGED_MEASURES = {
 _LINE = re.compile(rf"^([\d-]+ [\d:.]+): ({'|'.join(LOGGED_MEASURES)}|Epoch) (.*)$", re.MULTILINE)
 _NUMBER = re.compile(r"(?<![\w.])-?\d+\.?\d*(?:e[-+]?\d+)?")  # Not the 32 of "np.float32(0.5)".
 _MODEL_PATTERNS = ("*__*", "Dataset*/*__*", "nnUNet_results/Dataset*/*__*")
-_RECIPE_KEYS = ("network", "optimizer", "initial_lr", "loss", "batch_size", "augmentations")
+_RECIPE_KEYS = ("network", "optimizer", "initial_lr", "loss", "batch_size", "patches_per_update", "augmentations")
 VERSION_1 = "is a model of nnU-Net v1, whose weights nnU-Net v2 cannot load. Run it with v1's nnUNet_predict."
 _ENSEMBLE = "ensemble___"
 

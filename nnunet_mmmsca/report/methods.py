@@ -86,7 +86,8 @@ def _training(model: CrossValidation, *, seeds: int) -> Iterator[Sentence]:
     patch, spacing = (format_shape(model.folder.setting(key) or []) for key in ("patch_size", "spacing"))
     parts = [f"{model.name} used {_NETWORKS.get(network, network)}"]
     parts += [f"on patches of {patch} voxels at {spacing} mm"] if patch and spacing else []
-    if batch := model.folder.setting("patches_per_update") or recipe.get("batch_size"):
+    accumulated = recipe.get("patches_per_update") or model.folder.setting("patches_per_update")
+    if batch := accumulated or recipe.get("batch_size"):
         parts.append(f"in batches of {batch}")
     yield Sentence(" ".join(parts), ("aslam2025mmmsca",) if network in ("MMSCAUNet", "PaperUNet") else ())
     schedules = " or ".join(

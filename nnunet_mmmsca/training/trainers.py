@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -25,7 +26,7 @@ from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.network.paper import PaperUNet
 from nnunet_mmmsca.network.rivals import SegNet, SwinUNETR, UNetPlusPlus, attention_unet, hca, transbts
 from nnunet_mmmsca.network.unet import MMSCAUNet
-from nnunet_mmmsca.nnunet.config import RunConfig
+from nnunet_mmmsca.nnunet.config import RunConfig, Schedule
 from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.training.devices import autocast
 from nnunet_mmmsca.training.engine.trainer import EngineTrainer, NetworkSpec
@@ -54,6 +55,7 @@ __all__ = [
 COMPLETE_SHARE = 0.5  # The share of patches that keep every sequence that their case has.
 
 
+PAPER_BATCH, MIN_UPDATES = 16, 1800
 FITTING_BATCHES = 100
 VALUES_PER_BATCH = 20_000  # For each channel's equalising curve.
 
@@ -173,8 +175,17 @@ class WeightedCrossEntropy(nn.Module):
 class MMSCATrainer_paper(MMSCATrainer):
     """The paper's network with the paper's recipe, on the same data, folds and number of patches as the others."""
 
-    defaults = RunConfig(optimizer="adamw", initial_lr=1e-3, patches_per_update=16, set_aside=0.1, patience=20)
+    defaults = RunConfig(optimizer="adamw", initial_lr=1e-3, set_aside=0.1, patience=20)
     max_epochs = 200
+
+    @classmethod
+    def config_from_plans(cls, configuration: JsonObject) -> RunConfig:
+        """Shrink the default batch if the schedule would otherwise have too few updates, as a preset's has."""
+        config = super().config_from_plans(configuration)
+        if "patches_per_update" in configuration:
+            return config
+        largest = max(1, Schedule.from_plans(configuration).steps // MIN_UPDATES) * configuration["batch_size"]
+        return replace(config, patches_per_update=min(PAPER_BATCH, largest))
 
     @classmethod
     def build_network(cls, spec: NetworkSpec) -> nn.Module:

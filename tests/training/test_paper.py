@@ -70,7 +70,7 @@ def test_the_stock_predictor_gets_what_was_fitted_and_trained(make_trainer, devi
     trainer = make_trainer(MMSCATrainer_paper, configuration, dataset=dataset, device=device.type)
     trainer.run_training()
     assert isinstance(trainer.optimizer, torch.optim.AdamW) and trainer.logger.get_value("lrs", 0) == 1e-3
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} <= {1}  # 24 patches make one update.
+    assert trainer.results.record().recipe["patches_per_update"] == str(trainer.batch_size)
     predictor = nnUNetPredictor(device=device)
     predictor.initialize_from_trained_model_folder(str(Path(trainer.output_folder).parent), [0])
     weights = predictor.network.fitted("class_weights")[:4]
@@ -101,6 +101,15 @@ def test_it_sees_as_many_patches_as_the_others_in_at_most_200_epochs(make_traine
     )
     assert ours.num_epochs == 200
     assert ours.num_epochs * ours.num_iterations_per_epoch == theirs.num_epochs * theirs.num_iterations_per_epoch
+
+
+@pytest.mark.parametrize(
+    ("epochs", "steps", "given", "batch"),
+    [(1000, 250, {}, 16), (100, 250, {}, 16), (20, 250, {}, 4), (18, 100, {}, 2), (1, 1, {"patches_per_update": 8}, 8)],
+)
+def test_a_short_schedule_shrinks_the_default_batch(make_trainer, epochs, steps, given, batch):
+    trainer = make_trainer(MMSCATrainer_paper, num_epochs=epochs, num_iterations_per_epoch=steps, batch_size=2, **given)
+    assert trainer.patches_per_update == batch
 
 
 def test_pretrained_weights_of_the_other_recipe_load(make_trainer, tmp_path):

@@ -150,6 +150,11 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
     def _steps_per_update(self) -> int:
         return math.ceil((self.config.patches_per_update or 1) / self.configuration_manager.batch_size)
 
+    @property
+    def patches_per_update(self) -> int:
+        """The batch size after accumulation. nnU-Net saves it in debug.json, where a report reads it."""
+        return self._steps_per_update * self.configuration_manager.batch_size
+
     def _can_compile(self) -> bool:
         if not upstream.wants_compile(self):
             return False
