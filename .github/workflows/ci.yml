@@ -5,7 +5,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    container: python:3.11
+    container: python:3.14
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import nibabel
 import numpy as np
@@ -26,7 +25,6 @@ from nnunet_mmmsca.utils.tables import format_numbers, markdown_table
 GENERATED_CASES = 3
 FALSE_LESIONS = 50
 
-Result = TypeVar("Result")
 
 
 def bench_evaluate(*, reference: Path | None = None, prediction: Path | None = None) -> str:
@@ -62,7 +60,7 @@ def bench_evaluate(*, reference: Path | None = None, prediction: Path | None = N
     )
 
 
-def _timed(work: Callable[[], Result]) -> tuple[Result, tuple[float, float]]:
+def _timed[Result](work: Callable[[], Result]) -> tuple[Result, tuple[float, float]]:
     core, wall = time.process_time(), time.perf_counter()
     return work(), (time.process_time() - core, time.perf_counter() - wall)
 

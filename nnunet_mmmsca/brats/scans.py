@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import cc3d
 import numpy as np
@@ -16,8 +15,6 @@ from nnunet_mmmsca.brats.checks import require_prepared
 from nnunet_mmmsca.brats.editions import REGIONS
 from nnunet_mmmsca.brats.volumes import FLIPS, Scan, Volume
 from nnunet_mmmsca.errors import MMSCAError
-
-Key = TypeVar("Key")
 
 FIELD_OF_VIEW_MM = (10, 1500)
 MAX_OUTSIDE_BRAIN = 0.25
@@ -110,7 +107,7 @@ def volume_digest(volume: Volume) -> str:
     return hashlib.sha256(b"".join(sorted(min(line.tobytes(), line[::-1].tobytes()) for line in lines))).hexdigest()
 
 
-def _read_all(steps: Mapping[Key, Callable[[], Volume]]) -> dict[Key, Volume]:
+def _read_all[Key](steps: Mapping[Key, Callable[[], Volume]]) -> dict[Key, Volume]:
     """Run every step, so that the error names every bad file of a case, not just the first."""
     done, problems = {}, []
     for key, step in steps.items():

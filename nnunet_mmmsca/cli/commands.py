@@ -3,7 +3,6 @@
 import importlib
 from argparse import Namespace
 from dataclasses import fields
-from typing import TypeVar
 
 from nnunet_mmmsca.brats.editions import CHANNELS
 from nnunet_mmmsca.brats.options import ConversionOptions
@@ -13,8 +12,6 @@ from nnunet_mmmsca.study.cluster import Cluster
 from nnunet_mmmsca.study.options import PAPER_GRID, StudyOptions
 from nnunet_mmmsca.utils.files import JsonObject
 from nnunet_mmmsca.utils.machine import fast_imports
-
-Options = TypeVar("Options", ConversionOptions, RunConfig, StudyOptions)
 
 
 def study(arguments: Namespace) -> None:
@@ -178,7 +175,7 @@ def doctor(arguments: Namespace) -> None:
     print("No problems found.")
 
 
-def _from_arguments(kind: type[Options], arguments: Namespace) -> Options:
+def _from_arguments[Options: (ConversionOptions, RunConfig, StudyOptions)](kind: type[Options], arguments: Namespace) -> Options:
     """Make a dataclass from the flags that have its fields' names."""
     return kind(**{field.name: getattr(arguments, field.name) for field in fields(kind) if field.name in arguments})
 

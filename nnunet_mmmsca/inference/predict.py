@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import pandas as pd
 from tqdm import tqdm
@@ -34,7 +33,6 @@ MAX_IO_THREADS = 4  # Threads that read ahead, and as many that write.
 
 DIGEST_LENGTH = 16  # Two fit into a header's 80 characters.
 
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ class _Run:
 
         return pool.submit(write)
 
-    def _attempt(self, case: Case, work: Callable[[], Result]) -> Result | None:
+    def _attempt[Result](self, case: Case, work: Callable[[], Result]) -> Result | None:
         try:
             return work()
         except Exception as error:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import nibabel
 import numpy as np
@@ -42,7 +41,6 @@ log = logging.getLogger(__name__)
 METHOD_VERSION = 3  # Raise this when the same model and settings would give another mask, so that reruns remake it.
 
 Image = PathLike | SpatialImage | np.ndarray
-Given = TypeVar("Given")
 
 
 @dataclass(frozen=True)
@@ -169,7 +167,7 @@ class Segmenter:
         found = find_scans(sources, channels=self.channels, numbering=numbering, allow_missing=self.allow_missing)
         return replace(found, cases=[replace(case, as_is=not self.is_brats) for case in found.cases])
 
-    def by_channel(self, sequences: Mapping[str, Given]) -> dict[str, Given]:
+    def by_channel[Given](self, sequences: Mapping[str, Given]) -> dict[str, Given]:
         known = {channel.lower(): channel for channel in (CHANNELS if self.is_brats else self.channels)}
         if unknown := sequences.keys() - known.keys():
             raise MMSCAError(f"The sequences are {', '.join(known)}, not {min(unknown)}.")

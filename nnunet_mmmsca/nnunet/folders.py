@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeAlias
+from typing import Any
 
 from nnunet_mmmsca.errors import MMSCAError, format_names
 from nnunet_mmmsca.nnunet.config import RunConfig, Schedule
@@ -39,8 +39,8 @@ _RECIPE_KEYS = ("network", "optimizer", "initial_lr", "loss", "batch_size", "pat
 VERSION_1 = "is a model of nnU-Net v1, whose weights nnU-Net v2 cannot load. Run it with v1's nnUNet_predict."
 _ENSEMBLE = "ensemble___"
 
-FoldName: TypeAlias = int | str  # A number, or "all".
-SubsetScore: TypeAlias = tuple[str, str, str, float]  # The case, its sequences, a region and the Dice.
+type FoldName = int | str  # A number, or "all".
+type SubsetScore = tuple[str, str, str, float]  # The case, its sequences, a region and the Dice.
 
 
 @dataclass(frozen=True)

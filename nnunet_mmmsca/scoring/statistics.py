@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ EQUIVALENCE_MARGIN = 0.005  # Half a Dice point.
 MAX_SEEDS = 20
 
 Verdict = Literal["better", "worse", "equivalent", "undecided"]
-CaseValues: TypeAlias = pd.Series | pd.DataFrame  # By case, with a column for each seed if there are several.
+type CaseValues = pd.Series | pd.DataFrame  # By case, with a column for each seed if there are several.
 
 
 @dataclass(frozen=True)

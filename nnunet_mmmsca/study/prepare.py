@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 import nnunetv2
 from filelock import FileLock
@@ -60,7 +59,7 @@ _DATA_KEYS = ("spacing", "preprocessor", "normalization", "use_mask", "resamplin
 
 RECORD_FORMAT = 1
 
-StudyData: TypeAlias = Sequence[Path] | int  # Downloads to convert, or the ID of a dataset to study in place.
+type StudyData = Sequence[Path] | int  # Downloads to convert, or the ID of a dataset to study in place.
 
 
 @dataclass(frozen=True)

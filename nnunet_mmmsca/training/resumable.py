@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, SupportsFloat, TypeAlias
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ from nnunet_mmmsca.utils.files import JsonObject, atomic_file, read_json
 RESUME_KEY = "mmsca_resume"
 NON_FINITE_STEPS = 20  # Fewer in a row can be float16 overflows, whose steps the gradient scaler skips.
 
-Batch: TypeAlias = dict[str, Any]  # As nnU-Net's loader gives it: "data", "target" and "keys".
+type Batch = dict[str, Any]  # As nnU-Net's loader gives it: "data", "target" and "keys".
 
 
 RESUME_ADVICE = "The last good checkpoint, if there is one, is kept, and --c continues from it."

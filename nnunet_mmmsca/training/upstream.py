@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeAlias
 from unittest import mock
 
 import numpy as np
@@ -21,9 +20,9 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.parallel import DistributedDataParallel
 
-ConvNd: TypeAlias = _ConvNd
-InstanceNormNd: TypeAlias = _InstanceNorm
-CompileError: TypeAlias = TorchDynamoException
+ConvNd = _ConvNd
+InstanceNormNd = _InstanceNorm
+CompileError = TorchDynamoException
 
 MAX_MIRRORED_VOXELS = 2**19  # A larger batch gains nothing, and needs more memory.
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import is_dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete, write_bytes
@@ -16,7 +16,6 @@ from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete, write_b
 FORMAT = 2  # Raise this when a score's definition changes.
 
 
-Result = TypeVar("Result")
 
 
 def digest(content: object) -> str:
@@ -58,7 +57,7 @@ class Cache:
         self.known = known
         self._version = FORMAT, metadata.version("nnunet-mmmsca")
 
-    def get(self, description: object, compute: Callable[[], Result]) -> Result:
+    def get[Result](self, description: object, compute: Callable[[], Result]) -> Result:
         key = digest((self._version, description))
         if key not in self.known:
             self.known[key] = compute()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 from filelock import FileLock
 
@@ -20,13 +20,12 @@ _SCRATCH = re.compile(r"\.(partial|unpacked)-\w{8}")
 _IN_USE = ".lock"
 _SECONDS_TO_LOCK = 60  # An empty scratch folder may be one whose process has only just made it.
 
-JsonObject: TypeAlias = dict[str, Any]  # The plans, a dataset.json, or a part of such a file.
+type JsonObject = dict[str, Any]  # The plans, a dataset.json, or a part of such a file.
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Item = TypeVar("Item", bound=PathLike)
+type PathLike = str | os.PathLike[str]
 
 
-def as_list(given: Item | Sequence[Item]) -> list[Item]:
+def as_list[Item: PathLike](given: Item | Sequence[Item]) -> list[Item]:
     """Return a list, where a caller may give one path or name in place of several."""
     return [cast(Item, given)] if isinstance(given, str | os.PathLike) else list(given)
 

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -13,11 +12,9 @@ from nnunet_mmmsca.utils.machine import usable_cores
 
 MAX_THREADS = 32  # Each holds a case, and they share one interpreter.
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def try_cases(
+def try_cases[Item, Result](
     work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, limit: int = MAX_THREADS
 ) -> list[Result | MMSCAError]:
     """Map in threads (decompression and NumPy release the GIL) and show progress. A bad case yields its error."""
@@ -35,7 +32,7 @@ def try_cases(
         pool.shutdown(cancel_futures=True)
 
 
-def map_cases(
+def map_cases[Item, Result](
     work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, limit: int = MAX_THREADS
 ) -> list[Result]:
     """Map like `try_cases`, but raise one error that reports all the bad cases."""

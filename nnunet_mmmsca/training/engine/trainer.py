@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -41,7 +41,6 @@ MAX_GRADIENT_NORM = 12  # As in nnUNetTrainer.train_step.
 SECONDS_BETWEEN_PLOTS = 60
 
 
-Result = TypeVar("Result")
 
 SET_ASIDE_EPOCHS = 4  # The final loss is taken over the validation batches of this many epochs.
 
@@ -288,7 +287,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
         with autocast(self.device):
             return self._compiled_if_possible(partial(super().validation_step, self._on_device(batch)))
 
-    def _compiled_if_possible(self, step: Callable[[], Result]) -> Result:
+    def _compiled_if_possible[Result](self, step: Callable[[], Result]) -> Result:
         """Take a step. If the network or the loss does not compile, take it again, and go on without the compiler."""
         try:
             return step()
