@@ -26,7 +26,6 @@ GENERATED_CASES = 3
 FALSE_LESIONS = 50
 
 
-
 def bench_evaluate(*, reference: Path | None = None, prediction: Path | None = None) -> str:
     """Time both scorers on the same files, reading included, and return the result as Markdown."""
     if (reference is None) != (prediction is None):

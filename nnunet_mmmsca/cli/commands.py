@@ -175,7 +175,9 @@ def doctor(arguments: Namespace) -> None:
     print("No problems found.")
 
 
-def _from_arguments[Options: (ConversionOptions, RunConfig, StudyOptions)](kind: type[Options], arguments: Namespace) -> Options:
+def _from_arguments[Options: (ConversionOptions, RunConfig, StudyOptions)](
+    kind: type[Options], arguments: Namespace
+) -> Options:
     """Make a dataclass from the flags that have its fields' names."""
     return kind(**{field.name: getattr(arguments, field.name) for field in fields(kind) if field.name in arguments})
 

@@ -34,7 +34,6 @@ MAX_IO_THREADS = 4  # Threads that read ahead, and as many that write.
 DIGEST_LENGTH = 16  # Two fit into a header's 80 characters.
 
 
-
 @dataclass(frozen=True)
 class _Job:
     preprocessed: PreprocessedCase

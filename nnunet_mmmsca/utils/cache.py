@@ -16,8 +16,6 @@ from nnunet_mmmsca.utils.files import JsonObject, read_json_if_complete, write_b
 FORMAT = 2  # Raise this when a score's definition changes.
 
 
-
-
 def digest(content: object) -> str:
     """Return the SHA-256 of JSON data, which may also hold dataclasses and paths. No class's name affects it."""
 

@@ -13,7 +13,6 @@ from nnunet_mmmsca.utils.machine import usable_cores
 MAX_THREADS = 32  # Each holds a case, and they share one interpreter.
 
 
-
 def try_cases[Item, Result](
     work: Callable[[Item], Result], cases: Sequence[Item], *, title: str, limit: int = MAX_THREADS
 ) -> list[Result | MMSCAError]:

@@ -41,7 +41,6 @@ MAX_GRADIENT_NORM = 12  # As in nnUNetTrainer.train_step.
 SECONDS_BETWEEN_PLOTS = 60
 
 
-
 SET_ASIDE_EPOCHS = 4  # The final loss is taken over the validation batches of this many epochs.
 
 
