@@ -95,7 +95,7 @@ class Segmenter:
         allow_unprepared: bool = False,
     ) -> None:
         folders = as_paths(models)
-        folds = [folds] if isinstance(folds, FoldName) else folds
+        folds = [folds] if isinstance(folds, int | str) else folds
         if not folders:
             raise MMSCAError("Name at least one model folder.")
         self.device = torch.device(choose_device(device))
