@@ -65,7 +65,9 @@ class _WithoutBfloat16(TorchFunctionMode):
     """A mode that keeps Muon's orthogonalisation out of bfloat16, which is ten times slower on a CPU that lacks it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].clone() if func is torch.Tensor.bfloat16 else func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        converts = func is torch.Tensor.bfloat16 or (func is torch.Tensor.to and kwargs.get("dtype") is torch.bfloat16)
+        return args[0].clone() if converts else func(*args, **kwargs)
 
 
 def warmup_poly_lr(initial: float, *, step: int, steps: int) -> float:
