@@ -35,64 +35,22 @@ from nnunet_mmmsca.scoring.metrics import dice_by_region
 from nnunet_mmmsca.study.options import StudyOptions
 from nnunet_mmmsca.study.prepare import open_study, preprocess_once
 from nnunet_mmmsca.training import upstream
-from nnunet_mmmsca.training.engine.optimizers import MuonWithAdamW, warmup_poly_lr
-from nnunet_mmmsca.training.engine.trainer import EngineTrainer
 from nnunet_mmmsca.utils.files import atomic_folder
 
 COARSE = {"spacing": [3, 3, 3], "patch_size": [24] * 3, "data_identifier": "coarse"}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-EPOCHS, FOLDS, STEPS_BEFORE_CAPTURE = 18, 5, 3
-
-
-class Replaying(EngineTrainer):
-    """Replays the engine's step as a CUDA graph, so that the folds' small steps can run side by side on one GPU.
-
-    A graph has a fixed learning rate. Every optimiser's update is proportional to that, so the update is rescaled.
-    """
-
-    graph = None
-
-    def train_step(self, batch):
-        if DEVICE.type == "cpu" or self._steps < STEPS_BEFORE_CAPTURE:
-            return super().train_step(batch)
-        rate, step = self.optimizer.param_groups[0]["lr"], self._steps
-        if isinstance(self.optimizer, MuonWithAdamW):
-            rate = warmup_poly_lr(self.initial_lr, step=step, steps=EPOCHS * self.num_iterations_per_epoch)
-        given = [batch["data"], *batch["target"]]
-        if self.graph is None:
-            self._capture(given, rate)
-        for static, tensor in zip(self.inputs, given, strict=True):
-            static.copy_(tensor)
-        self.excess.fill_(1 - rate / self.captured_rate)
-        self.graph.replay()
-        self._steps = step + 1
-        return self.outputs
-
-    def _capture(self, given, rate):
-        self.inputs, self.captured_rate = [tensor.clone() for tensor in given], rate
-        self.graph, self.excess = torch.cuda.CUDAGraph(), torch.zeros((), device=DEVICE)
-        for optimizer in getattr(self.optimizer, "_parts", [self.optimizer]):
-            optimizer.param_groups[0]["capturable"] = True
-        weights = [each.detach() for each in self.network.parameters()]
-        self.before = [each.clone() for each in weights]
-        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            torch._foreach_copy_(self.before, weights)
-            self.outputs = super().train_step({"data": self.inputs[0], "target": self.inputs[1:]})
-            torch._foreach_sub_(self.before, weights)
-            torch._foreach_mul_(self.before, self.excess)
-            torch._foreach_add_(weights, self.before)
+EPOCHS, FOLDS = 18, 5
 
 
 def train(experiment, work, name, seed):
     """Return the folds' trainers, with the weights that WORK has for them or else newly trained."""
     design, configuration = DESIGNS[name], f"{experiment.name}_{name}_seed{seed}"
     schedule = {"num_epochs": EPOCHS, "num_iterations_per_epoch": round(design.steps / EPOCHS)}
-    plans, kind = experiment.plans.plans, type(design.trainer.__name__, (design.trainer, Replaying), {})
+    plans, kind = experiment.plans.plans, design.trainer
     entries = {"inherits_from": experiment.name, "seed": seed} | schedule | design.settings
     plans["configurations"][configuration], trainers = entries, []
     for fold in range(FOLDS):
         trainers.append(kind(plans | {"continue_training": False}, configuration, fold, experiment.dataset, DEVICE))
-        trainers[-1].grad_scaler = None  # It would wait for the GPU, and bfloat16 needs none.
         trainers[-1].initialize()
     with FileLock(work / f"{configuration}.lock"):
         if not (file := work / f"{configuration}.pth").exists():
@@ -107,30 +65,23 @@ def train(experiment, work, name, seed):
                     trainer.network.load_state_dict(weights, strict=False)
                 else:
                     trainer.pseudo_labels = pseudo_labels(source, largest_only=design.largest_only)
-            take_steps(trainers)
+            for trainer in trainers:
+                take_steps(trainer)
             torch.save([trainer.network.state_dict() for trainer in trainers], file)
     for trainer, weights in zip(trainers, torch.load(file), strict=True):
         trainer.network.load_state_dict(weights)
     return trainers
 
 
-def take_steps(trainers):
-    """Train the folds in turns, each on a stream of its own."""
-    device, per_epoch = torch.get_device_module(DEVICE), trainers[0].num_iterations_per_epoch
-    streams = [device.Stream() for _ in trainers]
-    for trainer in trainers:
-        trainer.on_train_start()
-    device.synchronize()
-    for step in range(EPOCHS * per_epoch):
-        for trainer, stream in zip(trainers, streams, strict=True):
-            trainer.current_epoch, within = divmod(step, per_epoch)
-            if not within:
-                trainer.on_train_epoch_start()
-            with device.stream(stream):
-                trainer.train_step(next(trainer.dataloader_train))
-    device.synchronize()
-    for trainer in trainers:
-        upstream.close_loader(trainer.dataloader_train)
+def take_steps(trainer):
+    """Train without each epoch's validation and checkpoint."""
+    trainer.on_train_start()
+    for epoch in range(EPOCHS):
+        trainer.current_epoch = epoch
+        trainer.on_train_epoch_start()
+        for _ in range(trainer.num_iterations_per_epoch):
+            trainer.train_step(next(trainer.dataloader_train))
+    upstream.close_loader(trainer.dataloader_train)
 
 
 def segmenter(trainer):
@@ -209,7 +160,6 @@ def run(experiments, work, plan, name, seed, test=None):
 def main(source, work, *queue):
     os.environ |= {"nnUNet_n_proc_DA": "0", "nnUNet_compile": "false"}
     torch.set_num_threads(1)
-    torch.set_autocast_dtype("cuda", torch.bfloat16)
     work = Path(work).absolute()
     with FileLock(f"{work}.lock"), open_study([Path(source)], work, StudyOptions(preset="small")) as study:
         experiments = {"small": study.experiment, "coarse": study.experiment.with_entries("coarse", COARSE)}
