@@ -263,6 +263,11 @@ def _require_planned_weights(checkpoint: JsonObject, planned: nn.Module) -> None
 
 def _chosen_folds(model: ModelFolder, names: Sequence[FoldName] | None, checkpoint: str) -> list[Fold]:
     """Return the named folds, or else the numbered ones that have the checkpoint, or else `fold_all`."""
+    if any(fold.has_only_safetensors for fold in model.folds()):
+        raise MMSCAError(
+            f"{model.path} has the .safetensors checkpoints of nnU-Net 2.9, which is not supported yet. "
+            "Run it with that version's nnUNetv2_predict."
+        )
     if names:
         folds = list(dict.fromkeys(map(model.fold, names)))
         if missing := [file for fold in folds if not (file := fold.checkpoint(checkpoint)).is_file()]:

@@ -179,6 +179,10 @@ class Fold:
         return sorted(self.path.glob("checkpoint_*.pth"))
 
     @property
+    def has_only_safetensors(self) -> bool:
+        return any(self.path.glob("checkpoint_*.safetensors")) and not self.checkpoints()
+
+    @property
     def is_trained(self) -> bool:
         return self.checkpoint().exists()
 

@@ -83,6 +83,13 @@ def test_a_model_of_version_1_is_named_as_such(predict, case, tmp_path):
         assert "nnU-Net v1" in predict(case, models=[model], fails=True)
 
 
+def test_a_model_of_nnunet_2_9_is_named_as_such(predict, model, case, tmp_path):
+    newer = shutil.copytree(model, tmp_path / model.name)
+    for file in list(newer.glob("fold_*/*.pth")):
+        file.rename(file.with_suffix(".safetensors"))
+    assert "nnU-Net 2.9" in predict(case, models=[newer], fails=True)
+
+
 def test_a_submission_holds_this_runs_masks_and_nothing_else(predict, case, tmp_path):
     predict(write_phantom(tmp_path / "earlier", "BraTS2021_00007", seed=7))
     out = predict(case, "--overlay", "--submission", file := tmp_path / "out/submission.zip")
