@@ -245,7 +245,7 @@ def _predict(parser: ArgumentParser) -> None:
     )
     add("-f", "--folds", nargs="+", metavar="N", help="numbers, or all for fold_all (default: every finished fold)")
     add("-device", choices=DEVICES, help="default: cuda if there is a GPU, else cpu")
-    add("--disable_tta", dest="mirror", action="store_false", help="no mirroring: an eighth of the networks' work")
+    add("--disable_tta", dest="mirror", action="store_false", help="no mirroring: at most one pass for each fold")
     add("--name", metavar="CASE", help="the name of that one case (default: from the name of its first file)")
     add("-o", dest="output", type=Path, required=True, metavar="DIR", help="gets CASE.nii.gz and volumes.csv")
     add("-chk", dest="checkpoint", default=FINAL_CHECKPOINT, metavar="NAME", help="default: %(default)s")
