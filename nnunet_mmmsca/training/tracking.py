@@ -1,14 +1,28 @@
-"""Logging to TensorBoard, through the list of loggers in which nnU-Net keeps its own for Weights & Biases."""
+"""A run's loggers: nnU-Net's progress plot, and TensorBoard beside its logger for Weights & Biases."""
 
 import os
+import time
 from pathlib import Path
 
+from nnunetv2.training.logging.nnunet_logger import LocalLogger
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from nnunet_mmmsca.errors import MMSCAError
 from nnunet_mmmsca.utils.files import JsonObject
 
 VARIABLE = "nnUNet_tensorboard_enabled"
+SECONDS_BETWEEN_PLOTS = 60
+
+
+class RarelyPlottingLogger(LocalLogger):
+    """A logger that rarely redraws `progress.png`, which is slow enough to matter when an epoch takes seconds."""
+
+    plotted_at: float | None = None
+
+    def plot_progress_png(self, output_folder: str) -> None:
+        if self.plotted_at is None or time.monotonic() - self.plotted_at >= SECONDS_BETWEEN_PLOTS:
+            super().plot_progress_png(output_folder)
+            self.plotted_at = time.monotonic()
 
 
 class TensorBoardLogger:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import secrets
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,6 @@ from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetBaseDataset
-from nnunetv2.training.logging.nnunet_logger import LocalLogger
 from nnunetv2.training.lr_scheduler.polylr import PolyLRScheduler
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
@@ -34,13 +32,11 @@ from nnunet_mmmsca.training.engine.layers import use_faster_layers
 from nnunet_mmmsca.training.engine.loader import BatchMaker, CaseStore, seed_generators, stream_batches
 from nnunet_mmmsca.training.engine.optimizers import MuonWithAdamW, make_adam, use_fused_step, warmup_poly_lr
 from nnunet_mmmsca.training.resumable import Batch, ResumableTrainer
+from nnunet_mmmsca.training.tracking import RarelyPlottingLogger
 from nnunet_mmmsca.utils.files import JsonObject
 from nnunet_mmmsca.utils.memory import GIB, cache_budget, keep_freed_memory
 
 MAX_GRADIENT_NORM = 12  # As in nnUNetTrainer.train_step.
-SECONDS_BETWEEN_PLOTS = 60
-
-
 SET_ASIDE_EPOCHS = 4  # The final loss is taken over the validation batches of this many epochs.
 
 
@@ -124,7 +120,7 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
         if self.device.type == "cpu":
             planned, dtype = self.configuration_manager, fastest_dtype(self.device)
             keep_freed_memory(planned.batch_size, planned.patch_size, bytes_per_value=dtype.itemsize)
-        self.logger.local_logger = _RarelyPlottingLogger()
+        self.logger.local_logger = RarelyPlottingLogger()
         self.compiled, self._steps = self._can_compile(), 0
         super().initialize()
         use_faster_layers(self.network, self.device)
@@ -376,17 +372,6 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
         "data": move(batch["data"]),
         "target": list(map(move, target)) if isinstance(target, list) else move(target),
     }
-
-
-class _RarelyPlottingLogger(LocalLogger):
-    """A logger that rarely redraws `progress.png`, which is slow enough to matter when an epoch takes seconds."""
-
-    plotted_at: float | None = None
-
-    def plot_progress_png(self, output_folder: str) -> None:
-        if self.plotted_at is None or time.monotonic() - self.plotted_at >= SECONDS_BETWEEN_PLOTS:
-            super().plot_progress_png(output_folder)
-            self.plotted_at = time.monotonic()
 
 
 class Float32Loss(nn.Module):
