@@ -84,6 +84,7 @@ def predict(
         table = predict_cases(segmenter, found, folder, edition=edition, protected=protected)
     if submission:
         folder.write_submission(names, Path(submission))
+        log.info("Submission: %s. Masks in it: %d.", submission, len(names))
     return table
 
 

@@ -110,5 +110,10 @@ def configure(
     if added.is_preprocessed:
         log.info("Its data already exists. Do not preprocess it: nnU-Net would first delete the shared data.")
     else:
-        log.warning("First run: nnUNetv2_preprocess -d %d -plans_name %s -c %s", dataset_id, plans, added.name)
+        log.warning("Before training, run: %s", preprocess_command(added.plans.dataset_name, plans, added.name))
     return added.name
+
+
+def preprocess_command(dataset_name: str, plans: str, configuration: str) -> str:
+    dataset_id = int(dataset_name.removeprefix("Dataset").partition("_")[0])
+    return f"nnUNetv2_preprocess -d {dataset_id} -plans_name {plans} -c {configuration}"

@@ -26,6 +26,7 @@ from nnunet_mmmsca.brats.patients import find_leaks, take_share
 from nnunet_mmmsca.errors import DivergedError, MMSCAError
 from nnunet_mmmsca.nnunet.config import RECIPE_SETTINGS, RunConfig, Schedule, require_one_schedule
 from nnunet_mmmsca.nnunet.folders import LATEST_CHECKPOINT, Fold
+from nnunet_mmmsca.nnunet.plans import preprocess_command
 from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.training.tracking import add_tensorboard
 from nnunet_mmmsca.utils.files import JsonObject, atomic_file, read_json
@@ -108,6 +109,7 @@ class ResumableTrainer(nnUNetTrainer):
             return super().get_dataloaders()
 
     def run_training(self) -> None:
+        self._require_preprocessed_data()
         self._refuse_to_overwrite()
         earlier_children, self._ends_loaders = set(multiprocessing.active_children()), True
         with StopRequest() as stop:
@@ -127,6 +129,12 @@ class ResumableTrainer(nnUNetTrainer):
                 upstream.close_loader(self.dataloader_val)
                 for process in set(multiprocessing.active_children()) - earlier_children:
                     process.kill()  # Left by a loader that failed to start. It would survive Python's SIGTERM at exit.
+
+    def _require_preprocessed_data(self) -> None:
+        if not Path(self.preprocessed_dataset_folder).is_dir():
+            plans = self.plans_manager
+            command = preprocess_command(plans.dataset_name, plans.plans_name, self.configuration_name)
+            raise MMSCAError(f"This configuration is not preprocessed. Run: {command}")
 
     def _refuse_to_overwrite(self) -> None:
         if self._resumed is None and (checkpoints := self.results.checkpoints()):

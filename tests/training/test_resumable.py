@@ -182,6 +182,11 @@ def test_an_extended_run_resumes_from_its_extension(make_trainer):
     assert again.current_epoch == 2 and not stale.exists()
 
 
+def test_data_that_is_not_preprocessed_is_refused_with_the_command_for_it(make_trainer):
+    with pytest.raises(MMSCAError, match=r"nnUNetv2_preprocess -d 1 -plans_name nnUNetPlans -c 3d$"):
+        make_trainer(StockTrainer, data_identifier="missing").run_training()
+
+
 def test_a_fold_that_the_splits_lack_is_refused_only_if_it_would_leak_a_patient(make_trainer):
     trainer = make_trainer(StockTrainer, fold=7)
     training, validation = trainer.do_split()
