@@ -164,7 +164,7 @@ def _monai_networks() -> ModuleType:
     try:
         import einops  # noqa: F401 (MONAI would miss it only in the first forward pass)
         from monai.networks import nets
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise MMSCAError(
             f"This network needs {error.name}. Install it with: pip install 'nnunet-mmmsca[monai]'"
         ) from error
