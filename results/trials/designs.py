@@ -9,6 +9,7 @@ from dynamic_network_architectures.building_blocks.simple_conv_blocks import Con
 from torch import nn
 
 from nnunet_mmmsca.brats.editions import CHANNELS, SUBSETS
+from nnunet_mmmsca.inference.logits import TILE_STEP
 from nnunet_mmmsca.network.gaf import GAF
 from nnunet_mmmsca.nnunet.config import RunConfig
 from nnunet_mmmsca.training import trainers
@@ -193,6 +194,7 @@ class Design:
     steps: int
     settings: dict = field(default_factory=dict)
     subsets: tuple = (ALL_FOUR,)  # Of the sequences, to score.
+    tile_step: float = TILE_STEP
     start: str | None = None  # The pre-training whose weights it starts from.
     teacher: str | None = None  # The model that labels the unlabelled scans.
     largest_only: bool = False  # Whether a pseudo-label keeps only its largest connected component.
@@ -220,7 +222,9 @@ for batch in (2, 4, 16):
     settings = {"batch_size": batch, "patches_per_update": batch}
     DESIGNS[f"paper_batch{batch}"] = Design(trainers.MMSCATrainer_paper, 3600 // batch, settings)
 
-DESIGNS["robust_sgd"] = Design(trainers.MMSCATrainer_robust, 1800, subsets=tuple(SUBSETS))
+# Scoring 15 subsets would cost more than the training, so these designs' tiles overlap as little as they can.
+DESIGNS["ordinary"] = Design(MMSCATrainer, 1800, MUON, tile_step=1)
+DESIGNS["robust_sgd"] = Design(trainers.MMSCATrainer_robust, 1800, subsets=tuple(SUBSETS), tile_step=1)
 for name, kind in {
     "half": trainers.MMSCATrainer_robust,
     "quarter": Dropping,
@@ -229,17 +233,18 @@ for name, kind in {
     "norms": ConditionedNorms,
     "mean": MaskedMean,
 }.items():
-    DESIGNS |= {f"robust_{name}_{steps}": Design(kind, steps, MUON, tuple(SUBSETS)) for steps in (1800, 7200)}
+    DESIGNS |= {
+        f"robust_{name}_{steps}": Design(kind, steps, MUON, tuple(SUBSETS), tile_step=1) for steps in (1800, 7200)
+    }
 for subset in ("T1", "Flair", "T1 T2 Flair"):
-    DESIGNS[f"only_{subset.replace(' ', '_')}"] = Design(specialist(subset), 1800, MUON, (subset,))
+    DESIGNS[f"only_{subset.replace(' ', '_')}"] = Design(specialist(subset), 1800, MUON, (subset,), tile_step=1)
 
 DESIGNS |= {
-    "pretraining": Design(MuonPretrainer, 900, {"pretrains": "MMSCATrainer"}),
-    "few_scratch": Design(FewLabels, 900, MUON),
-    "few_scratch_1800": Design(FewLabels, 1800, MUON),
-    "few_pasted": Design(Pasting, 900, MUON),
-    "few_pretrained": Design(FewLabels, 900, MUON, start="pretraining"),
-    "few_pretrained_gently": Design(FewLabels, 900, MUON | {"initial_lr": 0.003}, start="pretraining"),
-    "few_self_trained": Design(FewLabels, 900, MUON, teacher="few_scratch"),
-    "few_self_trained_largest": Design(FewLabels, 900, MUON, teacher="few_scratch", largest_only=True),
+    "pretraining": Design(MuonPretrainer, 450, {"pretrains": "MMSCATrainer"}),
+    "few_scratch": Design(FewLabels, 450, MUON),
+    "few_pasted": Design(Pasting, 450, MUON),
+    "few_pretrained": Design(FewLabels, 450, MUON, start="pretraining"),
+    "few_pretrained_gently": Design(FewLabels, 450, MUON | {"initial_lr": 0.003}, start="pretraining"),
+    "few_self_trained": Design(FewLabels, 450, MUON, teacher="few_scratch"),
+    "few_self_trained_largest": Design(FewLabels, 450, MUON, teacher="few_scratch", largest_only=True),
 }

@@ -1,9 +1,9 @@
-"""Trains the five folds of each trial, and appends their Dice to WORK/scores.csv. Several copies can share WORK.
+"""Trains each run, and appends its Dice to WORK/scores.csv. Several copies can share WORK.
 
-Usage: python results/trials/run.py BRATS_FOLDER WORK PLAN:DESIGN:SEED[:TEST_FOLDER]...
+Usage: python results/trials/run.py BRATS_FOLDER WORK PLAN:DESIGN:SEED:FOLDS[:TEST_FOLDER]...
 
-PLAN is `small` or `coarse`, and DESIGN a name in designs.py. With TEST_FOLDER, the runs score those cases in
-place of their validation cases. WORK keeps the weights, so nothing is trained twice.
+PLAN is `small` or `coarse`, DESIGN a name in designs.py, and FOLDS digits such as 01234. With TEST_FOLDER, the runs
+score those cases in place of their validation cases. WORK keeps the weights, so nothing is trained twice.
 """
 
 import gc
@@ -39,38 +39,33 @@ from nnunet_mmmsca.utils.files import atomic_folder
 
 COARSE = {"spacing": [3, 3, 3], "patch_size": [24] * 3, "data_identifier": "coarse"}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-EPOCHS, FOLDS = 18, 5
+EPOCHS = 18
 
 
-def train(experiment, work, name, seed):
-    """Return the folds' trainers, with the weights that WORK has for them or else newly trained."""
+def train(experiment, work, name, seed, fold):
+    """Return a trainer with the weights that WORK has for it, or else newly trained."""
     design, configuration = DESIGNS[name], f"{experiment.name}_{name}_seed{seed}"
     schedule = {"num_epochs": EPOCHS, "num_iterations_per_epoch": round(design.steps / EPOCHS)}
-    plans, kind = experiment.plans.plans, design.trainer
-    entries = {"inherits_from": experiment.name, "seed": seed} | schedule | design.settings
-    plans["configurations"][configuration], trainers = entries, []
-    for fold in range(FOLDS):
-        trainers.append(kind(plans | {"continue_training": False}, configuration, fold, experiment.dataset, DEVICE))
-        trainers[-1].initialize()
-    with FileLock(work / f"{configuration}.lock"):
-        if not (file := work / f"{configuration}.pth").exists():
-            earlier = design.start or design.teacher
-            for trainer, source in zip(
-                trainers, train(experiment, work, earlier, seed) if earlier else (), strict=False
-            ):
-                if design.start:
-                    weights = {
-                        key: each for key, each in source.network.state_dict().items() if "seg_layers" not in key
-                    }
-                    trainer.network.load_state_dict(weights, strict=False)
-                else:
-                    trainer.pseudo_labels = pseudo_labels(source, largest_only=design.largest_only)
-            for trainer in trainers:
-                take_steps(trainer)
-            torch.save([trainer.network.state_dict() for trainer in trainers], file)
-    for trainer, weights in zip(trainers, torch.load(file), strict=True):
-        trainer.network.load_state_dict(weights)
-    return trainers
+    plans = experiment.plans.plans
+    plans["configurations"][configuration] = (
+        {"inherits_from": experiment.name, "seed": seed} | schedule | design.settings
+    )
+    trainer = design.trainer(plans | {"continue_training": False}, configuration, fold, experiment.dataset, DEVICE)
+    trainer.initialize()
+    file = work / f"{configuration}_fold{fold}.pth"
+    with FileLock(f"{file}.lock"):
+        if not file.exists():
+            if design.start:
+                weights = train(experiment, work, design.start, seed, fold).network.state_dict()
+                weights = {key: each for key, each in weights.items() if "seg_layers" not in key}
+                trainer.network.load_state_dict(weights, strict=False)
+            if design.teacher:
+                teacher = train(experiment, work, design.teacher, seed, fold)
+                trainer.pseudo_labels = pseudo_labels(teacher, largest_only=design.largest_only)
+            take_steps(trainer)
+            torch.save(trainer.network.state_dict(), file)
+    trainer.network.load_state_dict(torch.load(file))
+    return trainer
 
 
 def take_steps(trainer):
@@ -84,7 +79,7 @@ def take_steps(trainer):
     upstream.close_loader(trainer.dataloader_train)
 
 
-def segmenter(trainer):
+def segmenter(trainer, tile_step=TILE_STEP):
     """Return a function from a preprocessed image to tissues of a given shape, by the unmirrored sliding window."""
     trainer.set_deep_supervision_enabled(False)
     model = SimpleNamespace(
@@ -97,7 +92,7 @@ def segmenter(trainer):
 
     @torch.inference_mode()
     def segment(image, shape):
-        starts = compute_steps_for_sliding_window(image.shape[1:], model.configuration.patch_size, TILE_STEP)
+        starts = compute_steps_for_sliding_window(image.shape[1:], model.configuration.patch_size, tile_step)
         logits = functional.interpolate(
             predictor._tiled(image, starts, predictor._passes)[None], shape, mode="trilinear"
         )[0]
@@ -121,7 +116,7 @@ def pseudo_labels(teacher, *, largest_only):
 
 def score(trainer, design, cases):
     """Yield each case's Dice at 2 mm for the design's subsets. `cases` has the folders of its image and its mask."""
-    segment = segmenter(trainer)
+    segment = segmenter(trainer, design.tile_step)
     for case, (images, masks) in cases.items():
         image, reference = torch.from_numpy(load(images, case, 0)).to(DEVICE), load(masks, case, 1)[0].clip(0)
         for sequences in design.subsets:
@@ -142,17 +137,17 @@ def preprocess_test_set(source, experiment, work):
     return folder
 
 
-def run(experiments, work, plan, name, seed, test=None):
-    used, rows = (experiments[plan], experiments["small"]), []
+def run(experiments, work, plan, name, seed, fold, test=None):
+    used = (experiments[plan], experiments["small"])
     trial = {"plan": plan, "design": name, "seed": seed, "set": "test" if test else "validation"}
-    for trainer in train(used[0], work, name, int(seed)):
-        if test:
-            folders = [preprocess_test_set(test, each, work) for each in used]
-            cases = [file.stem for file in sorted(folders[0].glob("*.pkl"))]
-        else:
-            folders = [each.file.parent / each.configuration.data_identifier for each in used]
-            cases = trainer.do_split()[1]
-        rows += [trial | row for row in score(trainer, DESIGNS[name], dict.fromkeys(cases, folders))]
+    trainer = train(used[0], work, name, int(seed), int(fold))
+    if test:
+        folders = [preprocess_test_set(test, each, work) for each in used]
+        cases = [file.stem for file in sorted(folders[0].glob("*.pkl"))]
+    else:
+        folders = [each.file.parent / each.configuration.data_identifier for each in used]
+        cases = trainer.do_split()[1]
+    rows = [trial | row for row in score(trainer, DESIGNS[name], dict.fromkeys(cases, folders))]
     with FileLock(work / "scores.lock"), (work / "scores.csv").open("a") as file:
         pd.DataFrame(rows).to_csv(file, header=not file.tell(), index=False, float_format="%.3f")
 
@@ -166,8 +161,9 @@ def main(source, work, *queue):
         for experiment in experiments.values():
             preprocess_once(study.workspace, experiment)
     with study.workspace.nnunet_environment():
-        for trial in (entry.split(":") for entry in queue):
-            stem, start = work / "logs" / "_".join(trial[:3] + ["test"] * len(trial[3:])), time.monotonic()
+        entries = [entry.split(":") for entry in queue]
+        for trial in ([*entry[:3], fold, *entry[4:]] for entry in entries for fold in entry[3]):
+            stem, start = work / "logs" / "_".join(trial[:4] + ["test"] * len(trial[4:])), time.monotonic()
             with suppress(Timeout), FileLock(f"{stem}.lock", timeout=0):
                 if not (done := Path(f"{stem}.done")).exists():
                     with Path(f"{stem}.log").open("a") as log, redirect_stdout(log):
