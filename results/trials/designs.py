@@ -99,6 +99,8 @@ class ConditionedNorm(nn.Module):
 
 
 class ConditionedNorms(Dropping):
+    complete_share = 0.5
+
     @classmethod
     def build_network(cls, spec):
         network = super().build_network(spec)
