@@ -87,6 +87,11 @@ class FoundCases:
     incomplete: list[str] = field(default_factory=list)  # Those whose problem is a missing file.
     passed_over: list[Path] = field(default_factory=list)  # The volumes that are part of no case.
 
+    def add_problem(self, name: str, error: MMSCAError) -> None:
+        self.problems[name] = str(error)
+        if isinstance(error, MissingFileError):
+            self.incomplete.append(name)
+
     def for_training(self) -> FoundCases:
         """Return a copy without a dataset's test cases, which must stay out of training."""
         names = {case.name for case in self.cases if case.held_out}
@@ -111,7 +116,7 @@ def find_scans(
         try:
             found.cases.append(_case(group, labels, channels, numbering, nearby))
         except MMSCAError as error:
-            found.problems[group.name] = str(error)
+            found.add_problem(group.name, error)
     return found
 
 
@@ -142,9 +147,7 @@ def find_labelled(sources: Sequence[Source], options: ConversionOptions, *, conv
         except LabelConflictError:
             raise
         except MMSCAError as error:
-            found.problems[group.name] = str(error)
-            if isinstance(error, MissingFileError):
-                found.incomplete.append(group.name)
+            found.add_problem(group.name, error)
     if unknown:
         raise MMSCAError(
             f"Cannot tell what the labels of {unknown[0].name} in {unknown[0].mask} mean ({len(unknown)} such cases): "

@@ -232,7 +232,7 @@ def _predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="*", type=Path, metavar="SRC", help="a case's folder, a folder of cases, an archive or a CSV")
     for channel in CHANNELS:
-        add(f"--{channel.lower()}", type=Path, metavar="FILE", help="one case's sequences, in place of SRC")
+        add(f"--{channel.lower()}", type=Path, metavar="FILE", help="in place of SRC; a robust model needs only one")
     add(
         "-m",
         dest="models",

@@ -67,10 +67,13 @@ def export(
 
 def _model_card(model: TrainedModel, name: str) -> str:
     dataset, configuration = model.dataset, model.configuration
+    steps = {record.schedule.steps for fold in model.folds if (record := model.folder.fold(fold).record())}
     facts = {
         "Training data": dataset.get("description") or model.plans.dataset_name,
-        "Cases": str(dataset.get("numTraining", "Not recorded")),
+        "Cases, with those for validation": str(dataset.get("numTraining", "Not recorded")),
+        "Scheduled training steps": " or ".join(f"{count:,}" for count in sorted(steps)) or "Not recorded",
         "Channels, in order": ", ".join(model.channels),
+        "Channels needed": "Any one or more" if model.is_robust else "All",
         "Labels": json.dumps(dataset["labels"]),
         "Voxel (mm)": format_shape(configuration.spacing),
         "Patch": format_shape(configuration.patch_size),
@@ -95,6 +98,7 @@ def _model_card(model: TrainedModel, name: str) -> str:
     paragraphs = [
         f"# {escape_markdown(name)}",
         f"For research only. It is not a medical device.{prepared}",
+        "Install nnunet-mmmsca, and give it the zip file: `mmsca predict SCANS -m FILE.zip -o masks`.",
         markdown_table(["Subject", "Record"], [list(fact) for fact in facts.items()], 2),
         "## Cross-validation",
         "Each fold's mean Dice on the cases that it did not train on, as nnU-Net computed it."

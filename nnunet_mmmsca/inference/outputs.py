@@ -204,8 +204,12 @@ class OutputFolder:
         scheme = self._scheme(stored.header.edition)
         labels = stored.volume.relabelled(scheme.labels, scheme=scheme.name)
         volumes = [f"{name} {row[f'{name}_ml']:.1f} ml" for name in scheme.regions if name not in TISSUES]
+        notes = ". ".join(
+            f"{name.capitalize()}: {', '.join(row[name].split())}" for name in ("absent", "unreliable") if row[name]
+        )
+        title = "\n".join(filter(None, (row["case"], ", ".join(volumes[:6]), notes)))
         with self._drawing:
-            return overlay_png(backgrounds, labels, title=f"{row['case']}\n{', '.join(volumes[:6])}", scheme=scheme)
+            return overlay_png(backgrounds, labels, title=title, scheme=scheme)
 
     def write_submission(self, cases: Collection[str], file: Path) -> None:
         """Zip these cases' masks, and nothing else, which is what the challenge's validator accepts."""

@@ -58,5 +58,5 @@ def overlay_png(scans: Scan, labels: np.ndarray, *, title: str, scheme: LabelSch
     figure.suptitle(f"{title}\nFor research only", color="white", fontsize=11, parse_math=False)
     handles = [Patch(color=colour, label=name) for name, colour in label_colours(scheme).items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, labelcolor="white")
-    figure.savefig(file := io.BytesIO(), format="png", dpi=100, facecolor="black")
+    figure.savefig(file := io.BytesIO(), format="png", dpi=100, facecolor="black", metadata={"Title": title})
     return file.getvalue()

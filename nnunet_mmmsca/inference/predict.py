@@ -19,7 +19,7 @@ from nnunet_mmmsca.brats.sources import open_sources
 from nnunet_mmmsca.brats.volumes import Scan
 from nnunet_mmmsca.errors import MMSCAError, as_user_error, format_names, raise_if_any
 from nnunet_mmmsca.inference.outputs import ExtraOutput, OutputFolder, require_submittable
-from nnunet_mmmsca.inference.segmenter import PreprocessedCase, Segmenter
+from nnunet_mmmsca.inference.segmenter import ROBUST_ADVICE, PreprocessedCase, Segmenter
 from nnunet_mmmsca.postprocessing.thresholds import Thresholds
 from nnunet_mmmsca.utils.cache import digest, file_digest
 from nnunet_mmmsca.utils.files import PathLike, as_paths
@@ -119,11 +119,13 @@ def predict_cases(
         )
     if folder.replaced:
         log.warning(
-            "Kept in %s, because this run did not write them: %s.",
+            "Kept in %s, because they are damaged or of other scans, model files or settings: %s.",
             folder.path / REPLACED,
             format_names(folder.replaced, limit=5),
         )
-    raise_if_any([_failure(name, cause, folder) for name, cause in sorted(problems.items())] + [*unmeasured.values()])
+    failures = [_failure(name, cause, folder) for name, cause in sorted(problems.items())]
+    needs_robust = found.incomplete and segmenter.is_brats and not segmenter.allow_missing
+    raise_if_any([*failures, *unmeasured.values()], advice=ROBUST_ADVICE if needs_robust else "")
     return table
 
 

@@ -38,6 +38,7 @@ from nnunet_mmmsca.utils.files import PathLike, as_paths
 
 log = logging.getLogger(__name__)
 
+ROBUST_ADVICE = "Only models of MMSCATrainer_robust can do without a sequence."
 METHOD_VERSION = 3  # Raise this when the same model and settings would give another mask, so that reruns remake it.
 
 Image = PathLike | SpatialImage | np.ndarray
@@ -175,7 +176,8 @@ class Segmenter:
             raise MMSCAError(f"The model does not say which sequence {unnamed[0]} is. Name the files CASE_0000.nii.gz.")
         given = {channel: sequences[channel.lower()] for channel in self.channels if channel.lower() in sequences}
         if (missing := [name for name in self.channels if name not in given]) and not (self.allow_missing and given):
-            raise MMSCAError(f"The model also needs {' and '.join(missing).lower()}.")
+            advice = f" {ROBUST_ADVICE}" if self.is_brats and given else ""
+            raise MMSCAError(f"The model also needs {' and '.join(missing).lower()}.{advice}")
         return given
 
     def edition_for(self, case: Case, *, wanted: str | None = None, may_drop: bool = False) -> Edition:

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -122,13 +122,19 @@ class ModelFolder:
 
     def setting(self, key: str) -> Any:
         """Return a value of the configuration that names the folder, or None if the folder was renamed."""
+        return next(self._values(key), None)
+
+    def overrides(self, key: str) -> bool:
+        """Return whether the configuration has another value than one that it inherits from, as with a preset."""
+        return any(value != self.setting(key) for value in self._values(key))
+
+    def _values(self, key: str) -> Iterator[Any]:
         name = None if self.is_ensemble else self.configuration_name
         configurations = dict(self.plans["configurations"])
         while configuration := configurations.pop(name, None):
             if key in configuration:
-                return configuration[key]
+                yield configuration[key]
             name = configuration.get("inherits_from")
-        return None
 
     def without(self, *settings: str) -> ModelFolder:
         """Return the folder whose name lacks these settings of `RunConfig`, and is otherwise this one's."""

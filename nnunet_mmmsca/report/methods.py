@@ -14,6 +14,14 @@ _NETWORKS = {
     "MMSCAUNet": "MM-MSCA-AF",
     "PaperUNet": "MM-MSCA-AF with its paper's preprocessing",
 }
+_VARIANTS = {
+    "MMSCATrainer_noMSCA": "The network had no multi-scale context modules",
+    "MMSCATrainer_noGAF": "The network had concatenated skips in place of gated fusion",
+    "MMSCATrainer_noMSCA_noGAF": "The network had the modality stems, but neither multi-scale context nor gated fusion",
+    "MMSCATrainer_robust": "Sequences were dropped at random in training, and the stem of an absent sequence read the "
+    "others through a second set of filters",
+}
+_SIZES = {"patch_size": "the patch size", "spacing": "the voxel size", "architecture": "the network's size"}
 _LOSSES = {
     "DC_and_BCE_loss": "the sum of the soft Dice and binary cross-entropy losses",
     "DC_and_CE_loss": "the sum of the soft Dice and cross-entropy losses",
@@ -31,6 +39,10 @@ class Sentence:
 def describe_methods(comparison: Comparison) -> Iterator[Sentence]:
     yield from _data(comparison)
     yield Sentence("Preprocessing and the networks' sizes were planned by nnU-Net", ("isensee2021nnunet",))
+    if changed := [
+        word for key, word in _SIZES.items() if any(each.folder.overrides(key) for each in comparison.models)
+    ]:
+        yield Sentence(f"We then changed these in the plans: {', '.join(changed)}")
     for name, repeats in comparison.repeats.items():
         if repeats[0].folder.is_ensemble:
             yield Sentence(f"{name} averaged the models' probabilities")
@@ -90,6 +102,8 @@ def _training(model: CrossValidation, *, seeds: int) -> Iterator[Sentence]:
     if batch := accumulated or recipe.get("batch_size"):
         parts.append(f"in batches of {batch}")
     yield Sentence(" ".join(parts), ("aslam2025mmmsca",) if network in ("MMSCAUNet", "PaperUNet") else ())
+    if variant := _VARIANTS.get(model.folder.trainer):
+        yield Sentence(variant)
     schedules = " or ".join(
         sorted(
             f"{s.num_epochs} epoch{'s' if s.num_epochs > 1 else ''} of {s.num_iterations_per_epoch} steps"

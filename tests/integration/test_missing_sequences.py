@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import nibabel
 import numpy as np
@@ -108,6 +109,20 @@ def test_no_file_and_a_blank_file_give_one_mask_which_records_what_was_absent(pr
     assert voxels(blank / f"{CASE}.nii.gz").any()
 
 
+def test_the_overlay_says_what_was_absent(predict, case):
+    file_of(case, "t1ce").unlink()
+    assert b"Absent: T1ce. Unreliable: ET" in (predict(case, "--overlay") / f"overlays/{CASE}.png").read_bytes()
+
+
+def test_the_methods_and_the_model_card_say_what_is_particular(mmsca, robust_study, tmp_path):
+    methods = (robust_study / "report/methods.tex").read_text()
+    assert methods.count("Sequences were dropped") == 1 and methods.count("were nnU-Net's: rotation") == 2
+    assert "changed these in the plans: the patch size" in methods
+    mmsca("export", model := model_of(robust_study), "-o", file := tmp_path / "model.zip")
+    card = zipfile.Path(file, f"{DATASET}/{model.name}/MODEL_CARD.md").read_text()
+    assert "| Any one or more |" in card and "steps | 200 |" in card
+
+
 def test_one_file_given_as_another_sequence_is_segmented_again(predict, case):
     for flag, absent in (("--t2", "T1 T1ce Flair"), ("--flair", "T1 T1ce T2")):
         assert pd.read_csv(predict(flag, file_of(case, "t2")) / "volumes.csv")["absent"][0] == absent
@@ -117,7 +132,8 @@ def test_other_models_refuse_an_incomplete_case_even_beside_a_robust_one(predict
     rewrite(file_of(case, "t2"), np.zeros_like)
     assert "is blank" in predict(case, trainers=["MMSCATrainer"], fails=True)
     file_of(case, "t2").unlink()
-    assert f"missing {CASE}_t2" in predict(case, trainers=["MMSCATrainer_robust", "MMSCATrainer"], fails=True)
+    message = predict(case, trainers=["MMSCATrainer_robust", "MMSCATrainer"], fails=True)
+    assert f"missing {CASE}_t2" in message and "Only models of MMSCATrainer_robust" in message
     flair = nibabel.load(file_of(case, "flair"))
     assert Segmenter(model_of(robust_study), device="cpu", mirror=False).segment(flair=flair).absent == (
         "T1",

@@ -188,13 +188,22 @@ class EngineTrainer(upstream.EngineHooks, ResumableTrainer):
             return super().get_dataloaders()
         store = self._case_store()
         self._makers = [BatchMaker(stock, store, self.device) for stock in self.stock_loaders()]
-        self.augmentations = self._makers[0].augmentation.describe()  # nnU-Net saves it in debug.json, for the report.
+        self.augmentations = self._describe_augmentations()  # nnU-Net saves it in debug.json, for the report.
         starts = (self._steps, self.current_epoch * self.num_val_iterations_per_epoch)
         train, validation = (
             stream_batches(maker, seed=self._seed_key(stream), start=start)
             for stream, maker, start in zip((1, 2), self._makers, starts, strict=True)
         )
         return train, validation
+
+    def _describe_augmentations(self) -> str:
+        hooks = (
+            "adapt_transforms",
+            "extra_augmentations",
+            "configure_rotation_dummyDA_mirroring_and_inital_patch_size",
+        )
+        unchanged = all(getattr(type(self), hook) is getattr(EngineTrainer, hook) for hook in hooks)
+        return ("nnU-Net's: " if unchanged else "") + self._makers[0].augmentation.describe()
 
     def fixed_batches(self, *, training: bool) -> Generator[Batch, None, None]:
         """Return a stream of batches that is the same in every run of this fold."""
