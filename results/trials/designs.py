@@ -69,18 +69,6 @@ class Dropping(MMSCATrainer):
         return super().train_step(batch | {"data": zero_other_sequences(batch["data"], [PRESENT[n] for n in drawn])})
 
 
-class DroppingEvenly(Dropping):
-    complete_share = 1 / len(SUBSETS)
-
-
-class DroppingHard(Dropping):
-    """Favours the subsets that do worst, which are those without T1ce and those without FLAIR."""
-
-    weights: ClassVar = {
-        name: 1 + ("T1ce" not in SUBSETS[name]) + ("Flair" not in SUBSETS[name]) for name in Dropping.weights
-    }
-
-
 def specialist(subset):
     return type("Specialist", (Dropping,), {"stand_ins": False, "complete_share": 0, "weights": {subset: 1}})
 
@@ -116,32 +104,6 @@ class ConditionedNorms(Dropping):
                 block.all_modules[1].subset = subset
 
         network.register_forward_pre_hook(set_subset)
-        return network
-
-
-class MeanOfStems(nn.Module):
-    """Gives each sequence two layers of the full width, and averages the outputs of those that are present."""
-
-    def __init__(self, style, width):
-        super().__init__()
-
-        def block(inputs):
-            return ConvDropoutNormReLU(input_channels=inputs, output_channels=width, kernel_size=3, stride=1, **style)
-
-        self.stems = nn.ModuleList(nn.Sequential(block(1), block(width)) for _ in CHANNELS)
-
-    def forward(self, image):
-        present = image.any(dim=(2, 3, 4), keepdim=True).float()
-        shares = (present / present.sum(dim=1, keepdim=True).clamp_min(1)).split(1, dim=1)
-        outputs = [stem(channel) for stem, channel in zip(self.stems, image.split(1, dim=1), strict=True)]
-        return sum(output * share.to(output.dtype) for output, share in zip(outputs, shares, strict=True))
-
-
-class MaskedMean(Dropping):
-    @classmethod
-    def build_network(cls, spec):
-        network = super().build_network(spec)
-        network.encoder.stems = MeanOfStems(vars(spec.plan.style), network.encoder.stems.width)
         return network
 
 
@@ -220,32 +182,19 @@ for steps in (450, 1800, 7200):
     DESIGNS[f"sgd_{steps}"] = Design(MMSCATrainer, steps)
     DESIGNS |= {f"sgd_lr{rate}_{steps}": Design(TunedSGD, steps, {"initial_lr": rate}) for rate in (0.03, 0.1, 0.3)}
 
-for batch in (2, 4, 16):
-    settings = {"batch_size": batch, "patches_per_update": batch}
-    DESIGNS[f"paper_batch{batch}"] = Design(trainers.MMSCATrainer_paper, 3600 // batch, settings)
+DESIGNS["paper_batch2"] = Design(trainers.MMSCATrainer_paper, 1800)
 
 # Scoring 15 subsets would cost more than the training, so these designs' tiles overlap as little as they can.
 DESIGNS["ordinary"] = Design(MMSCATrainer, 1800, MUON, tile_step=1)
-DESIGNS["robust_sgd"] = Design(trainers.MMSCATrainer_robust, 1800, subsets=tuple(SUBSETS), tile_step=1)
-for name, kind in {
-    "half": trainers.MMSCATrainer_robust,
-    "quarter": Dropping,
-    "even": DroppingEvenly,
-    "hard": DroppingHard,
-    "norms": ConditionedNorms,
-    "mean": MaskedMean,
-}.items():
-    DESIGNS |= {
-        f"robust_{name}_{steps}": Design(kind, steps, MUON, tuple(SUBSETS), tile_step=1) for steps in (1800, 7200)
-    }
-for subset in ("T1", "Flair", "T1 T2 Flair"):
+for name, kind in {"half": trainers.MMSCATrainer_robust, "quarter": Dropping, "norms": ConditionedNorms}.items():
+    DESIGNS[f"robust_{name}_1800"] = Design(kind, 1800, MUON, tuple(SUBSETS), tile_step=1)
+for subset in ("T1", "T1 T2 Flair"):
     DESIGNS[f"only_{subset.replace(' ', '_')}"] = Design(specialist(subset), 1800, MUON, (subset,), tile_step=1)
 
 DESIGNS |= {
     "pretraining": Design(MuonPretrainer, 450, {"pretrains": "MMSCATrainer"}),
     "few_scratch": Design(FewLabels, 450, MUON),
     "few_pasted": Design(Pasting, 450, MUON),
-    "few_pretrained": Design(FewLabels, 450, MUON, start="pretraining"),
     "few_pretrained_gently": Design(FewLabels, 450, MUON | {"initial_lr": 0.003}, start="pretraining"),
     "few_self_trained": Design(FewLabels, 450, MUON, teacher="few_scratch"),
     "few_self_trained_largest": Design(FewLabels, 450, MUON, teacher="few_scratch", largest_only=True),

@@ -26,14 +26,14 @@ def dice(name):
     return own.pivot_table("dice", "case", ["seed", "fold"] if part == "test" else "seed")
 
 
-baseline = dice(names[0])
 for name in names:
-    own = dice(name)
+    own, baseline = dice(name).align(dice(names[0]), join="inner")  # Only the runs that both have.
+    folds = cases.loc[own.index]
     if part == "test":  # Every run scores every case. Runs of one seed and fold have the same training patients.
-        gains = (own - baseline).dropna(axis=1)
-        found = paired_difference(gains, 0 * gains, cases.assign(fold=0))
+        gains = own - baseline
+        found, runs = paired_difference(gains, 0 * gains, folds.assign(fold=0)), own.shape[1]
     else:
-        found = paired_difference(own, baseline, cases)
-    runs, mean = own.shape[1] * (1 if part == "test" else cases["fold"].nunique()), own.mean(axis=None)
+        found, runs = paired_difference(own, baseline, folds), own.shape[1] * folds["fold"].nunique()
+    mean = own.mean(axis=None)
     difference = f", {format_difference(found)}, {mean / baseline.mean(axis=None):.1%}" if name != names[0] else ""
     print(f"{name}: {mean:.3f} in {runs} runs{difference}")
