@@ -37,6 +37,7 @@ from nnunet_mmmsca.study.test_set import TestSet, find_test_set
 from nnunet_mmmsca.study.workspace import Workspace, environment_variables
 from nnunet_mmmsca.training.lookup import find_trainer, link_trainer, load_trainer, planned_network
 from nnunet_mmmsca.training.names import RIVALS
+from nnunet_mmmsca.training.pretraining import SELF_TRAINING_ADVICE
 from nnunet_mmmsca.utils.cache import digest, file_digest
 from nnunet_mmmsca.utils.files import (
     JsonObject,
@@ -102,6 +103,8 @@ def open_study(data: StudyData, output: Path, options: StudyOptions, *, last_job
             if name in RIVALS:  # A missing extra or a 2D plan then shows before any training.
                 planned_network(find_trainer(name), experiment.plans, experiment.configuration, experiment.dataset)
             require_one_schedule(name, named_schedule(name), experiment.configuration.configuration)
+        if options.pretrain:
+            log.info(SELF_TRAINING_ADVICE)
         record = write_record(workspace, runs, options)
         if workspace.in_place:
             in_place.reuse_finished_folds(runs, experiment)

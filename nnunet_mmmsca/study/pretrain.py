@@ -23,7 +23,7 @@ from nnunet_mmmsca.study.runs import pending_runs, plan_run
 from nnunet_mmmsca.study.scratch import require_free_output, require_named_sequences, scratch_experiment, scratch_for
 from nnunet_mmmsca.training.devices import choose_device
 from nnunet_mmmsca.training.names import FULL_MODEL, PRETRAINER
-from nnunet_mmmsca.training.pretraining import pretraining_epochs, require_pretrainable
+from nnunet_mmmsca.training.pretraining import SELF_TRAINING_ADVICE, pretraining_epochs, require_pretrainable
 from nnunet_mmmsca.utils.files import atomic_file
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,7 @@ def pretrain(
     target = Experiment.find(dataset_id, plans, configuration)
     planned = Preprocessing(target.plans, target.configuration, target.dataset)
     require_named_sequences(planned)
+    log.info(SELF_TRAINING_ADVICE)
     schedule = Schedule(pretraining_epochs(target.configuration) if epochs is None else epochs)
     with open_sources(sources, output=output, ignore=[scratch_for(output)]) as opened:
         cases = _never_scored(opened, planned, allowed=_training_cases(target, fold))

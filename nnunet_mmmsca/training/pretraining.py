@@ -21,6 +21,10 @@ from nnunet_mmmsca.utils.files import JsonObject
 
 BLOCKS = 8  # Along each axis of a patch.
 HIDDEN_SHARE = 0.5
+SELF_TRAINING_ADVICE = (
+    "With few labels, pre-training scored lower than training from scratch in our trials, and self-training higher. "
+    "docs/scarce-data.md has its commands."
+)
 
 
 class Pretrainer(EngineTrainer):

@@ -83,12 +83,26 @@ def test_pretraining_lowers_its_loss_and_reads_no_label_and_no_validation_case(m
 
 
 @pytest.mark.slow
+def test_self_training_converts_predicted_masks_beside_the_labelled_cases(mmsca, finished_study, tmp_path, monkeypatch):
+    model = next(finished_study.glob("nnUNet_results/*/MMSCATrainer__*"))
+    write_phantom(tmp_path / "labelled", "BraTS2021_00100", seed=100)
+    next(write_phantom(scans := tmp_path / "new", "BraTS2021_00101", seed=101).glob("*_seg.nii.gz")).unlink()
+    mmsca("predict", scans, "-m", model, "-o", scans / "labelsTr", "-device", "cpu")
+    monkeypatch.setenv("nnUNet_raw", str(tmp_path / "raw"))
+    mmsca("convert", tmp_path / "labelled", scans, "-d", 2, "--skip-bad")
+    predicted = voxels(scans / "labelsTr/BraTS2021_00101.nii.gz")
+    converted = voxels(next(tmp_path.glob("raw/*/labelsTr/BraTS2021_00101.nii.gz")))
+    assert np.sum(converted == 3) == np.sum(predicted == 4) > 0 and np.sum(converted == 1) == np.sum(predicted == 2)
+
+
+@pytest.mark.slow
 def test_nnunet_trains_from_weights_that_saw_no_patient_of_the_dataset(mmsca, planned, tmp_path):
     for number, seed in enumerate((3, 100, 101)):  # The first is one of the dataset's under another name.
         next(write_phantom(tmp_path / "new", f"BraTS2021_0000{number}", seed=seed).glob("*_seg.nii.gz")).unlink()
     arguments = ("pretrain", tmp_path / "new", "-d", 1, "-c", BRIEF, "-o", weights := tmp_path / "out/pre.pth")
     mmsca(*arguments, "-device", "cpu", "-tr", "MMSCATrainer_robust")
     assert re.search(r"Leaving out 1 cases.*BraTS2021_00000", mmsca.log) and "on 2 cases" in mmsca.log
+    assert "self-training" in mmsca.log
     assert list(weights.parent.iterdir()) == [weights] and "would be overwritten" in mmsca(*arguments, fails=True)
     flags = ("-tr", "MMSCATrainer_robust", "-device", "cpu", "-pretrained_weights", weights)
     run("nnUNetv2_train", 1, BRIEF, 0, *flags, root=planned)
