@@ -92,4 +92,5 @@ def summarise(cases: pd.DataFrame) -> str:
     means = cases.groupby("region", sort=False)[["dice", "hd95", "lesion_dice", "lesion_hd95"]].mean()
     table = means.rename_axis(None).to_string(float_format="{:.3f}".format, na_rep="")
     rules = ", ".join(cases["rule"].unique())
-    return f"Cases: {cases['case'].nunique()}. Their means, by the rule of BraTS {rules}:\n{table}"
+    blank = " (blank where it has none)" if means.isna().any(axis=None) else ""
+    return f"Cases: {cases['case'].nunique()}. Their means, by the rule of BraTS {rules}{blank}:\n{table}"

@@ -123,7 +123,8 @@ def mean_ranks(scores: pd.DataFrame, *, overlap: str, distance: str) -> pd.Serie
 
 
 def format_difference(difference: Difference, unit: str = "") -> str:
-    interval = f" ({format_points(difference.low)} to {format_points(difference.high)})"
+    low, high = np.clip([difference.low, difference.high], -1, 1)  # A t-interval on two runs can pass what Dice can.
+    interval = f" ({format_points(low)} to {format_points(high)})"
     return format_points(difference.mean) + unit + ("" if math.isnan(difference.low) else interval)
 
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from nnunet_mmmsca.scoring.statistics import Difference, holm, paired_difference
+from nnunet_mmmsca.scoring.statistics import Difference, format_difference, holm, paired_difference
 
 
 def cases(count, folds=5):
@@ -84,3 +84,7 @@ def test_five_patients_or_one_run_are_too_few_for_a_verdict(count, folds, verdic
 
 def test_holm():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+
+
+def test_a_printed_interval_ends_where_dice_does():
+    assert format_difference(Difference(0.08, -1.3, 1.46)) == "+8.00 (−100.00 to +100.00)"
