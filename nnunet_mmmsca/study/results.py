@@ -26,6 +26,7 @@ from nnunet_mmmsca.study.prepare import Study, process_count
 from nnunet_mmmsca.study.runs import Run
 from nnunet_mmmsca.study.test_set import score_test_set
 from nnunet_mmmsca.study.workspace import Workspace
+from nnunet_mmmsca.training import upstream
 from nnunet_mmmsca.utils.cache import file_digest, format_1_digest
 from nnunet_mmmsca.utils.files import atomic_folder, read_json, read_json_if_complete, write_json
 from nnunet_mmmsca.utils.output_files import OutputFiles
@@ -93,7 +94,7 @@ def _ensemble(workspace: Workspace, models: list[ModelFolder], folds: list[int])
     if read_json_if_complete(record := ensemble.path / "made_from.json") != made_from:
         record.unlink(missing_ok=True)
         shutil.rmtree(ensemble.path, ignore_errors=True)
-        with atomic_folder(ensemble.path) as staged, workspace.output_to_log():
+        with atomic_folder(ensemble.path) as staged, workspace.output_to_log(), upstream.thread_pools():
             ensemble_crossvalidations([str(model.path) for model in models], str(staged), folds, process_count())
             write_json(staged / record.name, made_from)
     return ensemble

@@ -189,6 +189,11 @@ class ResumableTrainer(nnUNetTrainer):
             for name, errors in (("precision", fp), ("recall", fn)):
                 self.print_to_log_file(f"Pseudo {name}", [round(float(value), 4) for value in tp / (tp + errors)])
 
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        """Export in threads on a CPU. On a GPU they could keep the main thread from launching its kernels."""
+        with upstream.thread_pools() if self.device.type == "cpu" else nullcontext():
+            super().perform_actual_validation(save_probabilities)
+
     def _exit_if(self, number: int) -> None:
         if number:
             self.print_to_log_file(f"Stopped by {signal.Signals(number).name}. --c continues from the last checkpoint.")

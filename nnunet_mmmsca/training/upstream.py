@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager
+import multiprocessing.dummy
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
 from batchgeneratorsv2.transforms.noise.gaussian_blur import _build_kernel
+from nnunetv2.ensembling.ensemble import ensemble_crossvalidations
+from nnunetv2.evaluation.evaluate_predictions import compute_metrics_on_folder
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
@@ -53,6 +57,16 @@ class _BatchingPredictor(nnUNetPredictor):
 def batched_mirroring() -> AbstractContextManager[object]:
     """Return a context in which a trainer's validation takes the mirrorings of a small tile as one batch."""
     return mock.patch(f"{nnUNetTrainer.__module__}.nnUNetPredictor", _BatchingPredictor)
+
+
+@contextmanager
+def thread_pools() -> Iterator[None]:
+    """Have nnU-Net export, score and ensemble masks in threads. Each of its processes takes seconds to import torch."""
+    threads = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
+    with ExitStack() as stack:
+        for user in (nnUNetTrainer, compute_metrics_on_folder, ensemble_crossvalidations):
+            stack.enter_context(mock.patch(f"{user.__module__}.multiprocessing", threads))
+        yield
 
 
 def wants_compile(trainer: nnUNetTrainer) -> bool:
