@@ -88,9 +88,9 @@ def test_an_ensemble_is_made_again_only_after_a_fold_has_changed(mmsca, study, d
 
 @pytest.mark.slow
 def test_an_interrupted_study_continues_with_nnunets_own_trainer_and_the_residual_planner(study):
-    arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 3, "-pl", "nnUNetPlannerResEncM")
+    arguments = ("study", "--demo", "-o", study, "-f", 0, "--epochs", 2, "-pl", "nnUNetPlannerResEncM")
     arguments += ("-tr", "nnUNetTrainer", "MMSCATrainer")
-    fold = study / f"nnUNet_results/{DATASET}/nnUNetTrainer__nnUNetResEncUNetMPlans__3d_fullres_tiny/fold_0"
+    fold = study / f"nnUNet_results/{DATASET}/nnUNetTrainer__nnUNetResEncUNetMPlans__3d_fullres_tiny_2epochs/fold_0"
     data = snapshot(study / "nnUNet_preprocessed" / DATASET / "nnUNetPlans_3d_fullres")
     process = start("mmsca", *arguments)
     while not any("Epoch 1" in log.read_text() for log in fold.glob("training_log*")):
@@ -103,7 +103,7 @@ def test_an_interrupted_study_continues_with_nnunets_own_trainer_and_the_residua
     run("mmsca", *arguments)
     assert sum("Epoch 0" in log.read_text() for log in fold.glob("training_log*")) == 1
     report = (study / "report" / "report.md").read_text()
-    assert report.count("3 × 100") == 2 and "unequal" not in report
+    assert report.count("2 × 100") == 2 and "unequal" not in report
     assert snapshot(study / "nnUNet_preprocessed" / DATASET / "nnUNetPlans_3d_fullres") == data
 
 
