@@ -1,6 +1,8 @@
-"""Prints each model's Dice and its difference from a baseline, from a report's cases.csv with one scan a patient.
+"""Prints each model's Dice and its difference from a baseline, from a report's scores with one scan a patient.
 
-Usage: python results/differences.py CASES.csv BASELINE [MODEL...]
+Usage: python results/differences.py SCORES.csv BASELINE [MODEL...]
+
+In a table with the column `set`, every run has scored the same test cases.
 """
 
 import sys
@@ -12,11 +14,20 @@ from nnunet_mmmsca.scoring.statistics import format_difference, paired_differenc
 file, baseline, *models = sys.argv[1:]
 scores = pd.read_csv(file).query("region in ('WT', 'TC', 'ET')")
 scores = scores if "seed" in scores else scores.assign(seed=0)
+if is_test := "set" in scores:
+    scores = scores.assign(seed=list(zip(scores["seed"], scores["fold"], strict=True)), fold=0)
 cases = scores.groupby("case")[["fold"]].first().assign(patient=lambda table: table.index)
 dice = {name: own.pivot_table("dice", "case", "seed") for name, own in scores.groupby("model", sort=False)}
+dice = {name: own.dropna(axis="columns") for name, own in dice.items()}  # A seed that lacks a fold is left out.
 models = models or [name for name in dice if name != baseline]
-print(f"{baseline}: {dice[baseline].mean(axis=None):.3f}")
 for name in models:
-    found = paired_difference(dice[name], dice[baseline], cases, comparisons=len(models))
-    seeds = f", which about {found.seeds_to_settle} seeds would settle" if found.seeds_to_settle else ""
-    print(f"{name}: {dice[name].mean(axis=None):.3f}, {format_difference(found)}, {found.verdict}{seeds}")
+    ours, theirs = dice[name], dice[baseline]
+    if is_test:  # Runs of one fold have the same training patients, so they are paired.
+        ours, theirs = ours.align(theirs, join="inner")
+        found = paired_difference(ours - theirs, 0 * theirs, cases, comparisons=len(models))
+    else:
+        found = paired_difference(ours, theirs, cases, comparisons=len(models))
+    means = f"{ours.mean(axis=None):.3f} against {theirs.mean(axis=None):.3f}"
+    settle = found.seeds_to_settle
+    advice = f", which about {settle} {'runs' if is_test else 'seeds'} would settle" if settle else ""
+    print(f"{name}: {means}, {format_difference(found)}, {found.verdict}{advice}")
