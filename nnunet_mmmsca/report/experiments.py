@@ -93,15 +93,17 @@ def grid(losses: pd.DataFrame) -> Table:
 
 def test_sets(scores: pd.DataFrame, cases: pd.DataFrame, regions: Sequence[str]) -> Table:
     """Tabulate the test sets. `cases` has each case's `set`, `patient` and `seen`; `scores` has the unseen cases."""
-    rows = []
-    for label, set_cases in cases.groupby("set"):
+    rows, sets = [], dict(list(cases.groupby("set")))
+    if scores["set"].nunique() > 1:
+        sets["All"] = cases
+    for label, set_cases in sets.items():
         counts = [str((~set_cases["seen"]).sum()), str(set_cases["seen"].sum())]
         if set_cases["seen"].all():
             rows.append(
                 [str(label), "No score: every patient was seen in training", *counts, *[""] * (len(regions) + 2)]
             )
             continue
-        tumour = scores[(scores["set"] == label) & scores["region"].isin(regions)]
+        tumour = scores[scores["case"].isin(set_cases.index) & scores["region"].isin(regions)]
         models = dict(list(tumour.groupby("model", sort=False)))
         by_seed = {name: model_rows.pivot_table("dice", "case", "folder") for name, model_rows in models.items()}
         baseline, ensembles = next(iter(models)), set_cases.assign(fold=0)  # A seed's folds are one ensemble.

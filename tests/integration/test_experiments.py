@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from nnunet_mmmsca.brats.phantoms import write_phantom, write_phantoms
+from nnunet_mmmsca.report import experiments
 from nnunet_mmmsca.study.options import PAPER_GRID, StudyOptions
 
 from downloads import reorient
@@ -93,6 +94,20 @@ def test_a_test_set_leaves_out_and_counts_the_patients_of_the_training(mmsca, st
     shutil.copytree(tmp_path / "other", tmp_path / "new", dirs_exist_ok=True)
     mmsca(*demo_arguments[:-1], "-o", study, "--test", tmp_path / "new", tmp_path / "old")
     assert rows_of(study / "report", "Test sets")[-1][2:4] == ["1", "3"]
+
+
+def test_editions_that_are_too_small_for_an_interval_have_one_together():
+    editions = ["2019"] * 4 + ["2021"] * 4 + ["2020"]
+    cases = pd.DataFrame({"set": editions, "patient": range(9), "seen": [False] * 8 + [True]})
+    scores = pd.DataFrame(
+        {"model": model, "folder": seed, "set": edition, "case": case, "region": "WT", "dice": dice + seed / 1000}
+        for case, edition in enumerate(editions[:8])
+        for model, dice in (("baseline", 0.5), ("ours", 0.7 if edition == "2019" else 0.8))
+        for seed in (-1, 1)
+    )
+    rows = {row[0]: row[2:] for row in experiments.test_sets(scores, cases, ["WT"]).rows if row[1] == "ours"}
+    assert rows["2019"] == ["4", "0", "0.700", "0.700", "+20.00"]
+    assert rows["All"][:4] == ["8", "1", "0.750", "0.750"] and rows["All"][4].startswith("+25.00 (+2")
 
 
 @pytest.mark.slow
